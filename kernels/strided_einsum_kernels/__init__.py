@@ -1,0 +1,1 @@
+"""The kernels of strided-einsum: arrays and integers in, no knowledge of equations."""

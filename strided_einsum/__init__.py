@@ -1,0 +1,1 @@
+"""A fast einsum engine for tensor networks."""

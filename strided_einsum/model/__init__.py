@@ -1,0 +1,1 @@
+"""Hardware records and analytical cost models."""

@@ -1,0 +1,1 @@
+"""From a network to a program: path search, slicing, layout and buffers."""

@@ -1,0 +1,130 @@
+"""The options that decide a contraction's tree, validated and in one hashable form."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+#: A path in the linear form of NumPy and opt_einsum: each step names positions in the list of
+#: operands, which it removes, and appends its result.
+Path = tuple[tuple[int, ...], ...]
+
+OBJECTIVES = ("time", "flops", "size")
+_UNITS = {
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate(["", "k", "m", "g", "t", "p"])},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)},
+}
+
+
+@dataclass(frozen=True)
+class PathOptions:
+    """How to find a tree. Build it with `of`, which takes the spellings that users type."""
+
+    optimize: str | Path | Callable[..., Any] = "auto"
+    minimize: str = "time"
+    max_elements: int | str | None = None  # of any intermediate, or "max_input"
+    max_bytes: int | None = None  # of the whole workspace
+    max_time: float | None = None
+    seed: int = 0
+    effort: float | None = None
+    sliced: tuple[Hashable, ...] = ()  # in the caller's spelling
+
+    @classmethod
+    def of(
+        cls,
+        optimize: Any = "auto",
+        minimize: str = "time",
+        memory_limit: Any = None,
+        max_time: float | None = None,
+        seed: int | None = None,
+        effort: float | None = None,
+        sliced: Iterable[Hashable] = (),
+        **unknown: Any,
+    ) -> PathOptions:
+        if unknown:
+            raise TypeError(f"unexpected keyword argument {next(iter(unknown))!r}")
+        if minimize not in OBJECTIVES:
+            raise ValueError(f"minimize must be one of {OBJECTIVES}, not {minimize!r}")
+        if _is_name_with_limit(optimize):
+            if memory_limit is not None:
+                raise ValueError("a memory limit is given twice: in optimize and as memory_limit")
+            optimize, memory_limit = optimize[0], max(optimize[1], 1)
+        return cls(
+            _optimizer(optimize),
+            minimize,
+            *_limits(memory_limit),
+            _positive("max_time", max_time),
+            0 if seed is None else operator.index(seed) % 2**64,
+            _positive("effort", effort),
+            tuple(sliced),
+        )
+
+
+def _is_name_with_limit(optimize: Any) -> bool:
+    return (
+        isinstance(optimize, (tuple, list))
+        and len(optimize) == 2
+        and isinstance(optimize[0], str)
+        and isinstance(optimize[1], numbers.Real)
+    )
+
+
+def _optimizer(optimize: Any) -> str | Path | Callable[..., Any]:
+    if isinstance(optimize, str):
+        return _known_name(optimize.lower())
+    if optimize is None or optimize is True or optimize is False:
+        return "auto"  # pairwise steps in a good order are never slower than one loop nest
+    if callable(optimize):
+        return optimize
+    try:
+        steps = list(optimize)
+        if steps and isinstance(steps[0], str) and steps[0] == "einsum_path":
+            del steps[0]
+        return tuple([tuple(map(operator.index, step)) for step in steps])
+    except TypeError:
+        raise TypeError(
+            f"optimize must be a name, a bool, a path or a path optimizer, not {optimize!r:.80}"
+        ) from None
+
+
+def _known_name(name: str) -> str:
+    if name not in ("auto", "greedy", "optimal", "anneal"):
+        from opt_einsum.paths import get_path_fn
+
+        get_path_fn(name)  # raises KeyError, as NumPy does, with the registered names
+    return name
+
+
+def _limits(limit: Any) -> tuple[int | str | None, int | None]:
+    """A memory limit as (elements of one intermediate, bytes of the workspace)."""
+    if isinstance(limit, str):
+        return (limit, None) if limit == "max_input" else (None, _parse_bytes(limit))
+    if limit is None or limit == -1 or limit == math.inf:
+        return None, None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Number):
+        raise TypeError(f"memory_limit must be a number of elements or a string, not {limit!r}")
+    if not limit >= 1:  # type: ignore[operator]
+        raise ValueError(f"memory_limit must be at least 1 element, or -1 for none, not {limit}")
+    return int(limit), None  # type: ignore[call-overload]
+
+
+def _parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\d\d?)?|\.\d+)\s*([a-z]+)\s*", text.lower())
+    if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
+        raise ValueError(f"memory_limit {text!r} is not a size such as '2GB' or '512MiB'")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _positive(name: str, value: float | None) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return float(value)

@@ -1,0 +1,132 @@
+"""The `Instance` record, and operands to run it on."""
+
+from __future__ import annotations
+
+import itertools
+import string
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..network import Network
+
+Shape = tuple[int, ...]
+#: Steps in opt_einsum's linear form: positions in a list to which each step appends its result.
+LinearPath = list[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """An equation with shapes, and whatever else its source recorded."""
+
+    name: str
+    equation: str
+    shapes: tuple[Shape, ...]
+    dtype: str = "float64"
+    paths: Mapping[str, LinearPath] = field(default_factory=dict, repr=False)
+    strides: tuple[Shape, ...] | None = None  # the operands' layout, in elements
+    order: str = "K"  # the layout that the result must have
+    gpu_shapes: tuple[Shape, ...] | None = None  # larger shapes for the same equation
+    tensors: tuple[np.ndarray, ...] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def network(self) -> Network:
+        """The parsed equation. Raises `ValueError` if it does not fit the shapes."""
+        from opt_einsum.parser import parse_einsum_input
+
+        left, right, _ = parse_einsum_input((self.equation, *self.shapes), shapes=True)
+        terms = left.split(",")
+        sizes = {c: n for term, shape in zip(terms, self.shapes) for c, n in zip(term, shape)}
+        index = {c: i for i, c in enumerate(sizes)}
+        inputs = tuple(tuple(index[c] for c in term) for term in terms)
+        return Network(inputs, tuple(index[c] for c in right), tuple(sizes.values()), tuple(sizes))
+
+    @property
+    def path(self) -> LinearPath | None:
+        """The path to follow: `given`, else `opt_flops`, else the first, else None."""
+        for name in ("given", "opt_flops", *self.paths):
+            if name in self.paths:
+                return self.paths[name]
+        return None
+
+    def operands(self, seed: int = 0, dtype: Any = None) -> list[np.ndarray]:
+        """New arrays to contract: copies of `tensors` if there are any, else random values.
+
+        Random values are uniform in [0.5, 1.5], divided by `extent ** (1 / uses)` for each summed
+        label, so that results stay near 1. Imaginary parts are uniform in [-0.5, 0.5] before
+        scaling, and integers are 1, 2 or 3. The arrays have the recorded `strides`.
+        """
+        dtype = np.dtype(dtype or self.dtype)
+        if self.tensors is not None:
+            return [np.array(tensor, dtype) for tensor in self.tensors]
+        rng = np.random.default_rng(seed)
+        operands = []
+        for slot, (shape, scale) in enumerate(zip(self.shapes, self._scales())):
+            if self.strides is None or 0 in shape:
+                operands.append(_draw(rng, shape, dtype, scale))
+                continue
+            strides = self.strides[slot]
+            reach = [(n - 1) * stride for n, stride in zip(shape, strides)]
+            flat = _draw(rng, (1 + sum(map(abs, reach)),), dtype, scale)
+            origin = -sum(r for r in reach if r < 0)
+            operands.append(as_strided(flat[origin:], shape, [s * dtype.itemsize for s in strides]))
+        return operands
+
+    def _scales(self) -> Iterator[float]:
+        network = self.network
+        uses = Counter(c for term in network.inputs for c in term)
+        summed = uses.keys() - set(network.output)
+        for term in network.inputs:
+            scale = 1.0
+            for c in term:
+                if c in summed and network.sizes[c]:
+                    scale /= network.sizes[c] ** (1 / uses[c])
+            yield scale
+
+
+def _draw(rng: np.random.Generator, shape: Shape, dtype: np.dtype, scale: float) -> np.ndarray:
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        return np.asarray(rng.integers(1, 4, shape, dtype))
+    real = "f4" if np.finfo(dtype).bits <= 32 else "f8"
+    values = np.empty(shape, np.result_type(real, "c8") if dtype.kind == "c" else real)
+    # Filled in place, so that drawing needs no more memory than the operand.
+    parts = values.reshape(-1).view(values.real.dtype)
+    rng.random(out=parts, dtype=parts.dtype)
+    values += 0.5 - 0.5j if dtype.kind == "c" else 0.5
+    values *= scale
+    return values.astype(dtype, copy=False)
+
+
+def from_labels(
+    name: str,
+    inputs: Sequence[Sequence[Hashable]],
+    output: Sequence[Hashable],
+    sizes: Mapping[Any, int],
+    **fields: Any,
+) -> Instance:
+    """An instance over labels of any kind. They keep their spelling if all are one character."""
+    labels = dict.fromkeys(itertools.chain(*inputs, output))
+    usable = all(isinstance(c, str) and len(c) == 1 and c.strip() not in ",.->" for c in labels)
+    symbol = dict(zip(labels, map(str, labels) if usable else _letters()))
+    if len(symbol) < len(labels):
+        raise ValueError(f"{len(labels)} labels are over the limit of {len(symbol)}")
+
+    def spell(term: Iterable[Hashable]) -> str:
+        return "".join(symbol[c] for c in term)
+
+    equation = ",".join(map(spell, inputs)) + "->" + spell(output)
+    shapes = tuple(tuple(sizes[c] for c in term) for term in inputs)
+    return Instance(name, equation, shapes, **fields)
+
+
+def _letters() -> Iterator[str]:
+    yield from string.ascii_letters
+    yield from filter(str.isalpha, map(chr, range(0xC0, sys.maxunicode + 1)))

@@ -1,0 +1,17 @@
+import zlib
+
+import numpy as np
+import pytest
+from support.libraries import torch
+
+
+@pytest.fixture
+def rng(request):
+    """A generator seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+def pytest_runtest_setup(item):
+    """A test with "torch" in its name or parameters needs torch."""
+    if torch is None and "torch" in item.name:
+        pytest.skip("torch is not installed")

@@ -1,0 +1,8 @@
+"""`python -m strided_einsum` is the `strided-einsum` command."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""The `strided-einsum` command.
+
+A subcommand is a module whose docstring is its help, with `add_arguments(parser)` and
+`main(args) -> exit status`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import explain, run
+
+SUBCOMMANDS = {"run": run, "explain": explain}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. Bad input gives one line on standard error and the status 2."""
+    parser = argparse.ArgumentParser(
+        prog="strided-einsum", description="Contract tensor networks and inspect their plans."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, module in SUBCOMMANDS.items():
+        module.add_arguments(
+            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    args = parser.parse_args(argv)
+    try:
+        return SUBCOMMANDS[args.command].main(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 141
+    except (OSError, ValueError, TypeError, RuntimeError, MemoryError, ImportError) as error:
+        message = " ".join(str(error).split()) or type(error).__name__
+        print(f"{parser.prog}: {message}", file=sys.stderr)
+        return 2

@@ -1,1 +1,6 @@
 """A fast einsum engine for tensor networks."""
+
+from .api import einsum, permute, tensordot, transpose
+from .instances import Instance, load_instance
+
+__all__ = ["Instance", "einsum", "load_instance", "permute", "tensordot", "transpose"]

@@ -42,6 +42,8 @@ class Job:
     library: str = "numpy"  # or "torch"
     device: str = "cpu"  # as torch spells it, such as "cuda:0"
     threads: int = 1
+    engine: str = "auto"  # or "compiled", or "array" for the library's own operations
+    gemm: str = "auto"  # on a GPU: "triton" or "vendor" forces whose GEMM runs
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,184 @@
+"""The public functions on arrays: `einsum`, `tensordot`, `transpose` and `permute`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from numbers import Integral
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from .cache import CALLS, plan_call, scalar_key
+from .calls import c_strides
+from .equation import split_arguments
+from .job import Array
+from .libraries import library
+from .libraries.numpy import as_array
+from .options import freeze
+
+_NUMPY = library("numpy")
+_array_key = attrgetter("__class__", "shape", "strides", "dtype")
+
+
+def einsum(
+    *args: Any, out: Array | None = None, alpha: Any = 1, beta: Any = 0, **options: Any
+) -> Array:
+    """Contract NumPy arrays or torch tensors, as `numpy.einsum` and `torch.einsum` do.
+
+    Call it as `einsum("ij,jk->ik", a, b)` or `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+
+    Args:
+        out: Where to write the result. It may be strided, and may overlap an operand.
+        alpha, beta: `out = alpha * result + beta * out`. With `beta=0`, `out` is never read.
+        dtype: The dtype of the arithmetic and the result. By default the operands and `out` are
+            promoted by their library's rule.
+        order: "C" or "F"; "A" for "F" if every operand is; "K", the default, for any dense layout.
+        casting: Which casts to `dtype` and `out` are allowed, as in NumPy. Default "safe".
+        optimize: A path finder's name, an opt_einsum `PathOptimizer` or a path. Default "auto".
+        memory_limit: The largest intermediate in elements, or the workspace as in "2GB".
+        threads: How many CPU threads to use. Default: the cores this process may use.
+        engine: "compiled" or "array" forces our kernels or the operands' own library.
+        gemm: On a GPU, "triton" or "vendor" forces whose GEMM runs.
+
+    The other options of `contract_path` are accepted too.
+    """
+    if len(args) > 1 and type(args[0]) is str and type(args[1]) is np.ndarray:
+        if out is None and alpha == 1 and beta == 0:
+            operands = args[1:]
+            try:
+                call = CALLS[
+                    args[0], options and freeze(options) or None, *map(_array_key, operands)
+                ]
+            except (KeyError, AttributeError):
+                pass
+            else:
+                return call.run(operands)
+    return _dispatch(args, out, alpha, beta, options)
+
+
+def _dispatch(args: Sequence[Any], out: Any, alpha: Any, beta: Any, options: Any) -> Array:
+    subscripts, operands = split_arguments(args)
+    if type(alpha) is not int or type(beta) is not int:
+        alpha, beta = _number(alpha, "alpha"), _number(beta, "beta")
+    if torch := sys.modules.get("torch"):
+        if len(operands) == 1 and isinstance(operands[0], list | tuple) and len(args) == 2:
+            if any(isinstance(x, torch.Tensor) for x in operands[0]):
+                operands = operands[0]
+        for x in operands:
+            if type(x) is not np.ndarray and isinstance(x, torch.Tensor):
+                return _tensors().contract(subscripts, operands, out, alpha, beta, options)
+
+    operands = [
+        x if type(x) is np.ndarray else as_array(x, f"operand {i}") for i, x in enumerate(operands)
+    ]
+    key: tuple[Any, ...] = (subscripts, freeze(options) or None, *map(_array_key, operands))
+    target = None if out is None else _checked_out(out)
+    simple = out is None and alpha == 1 and beta == 0
+    if not simple:
+        key += (scalar_key(alpha, beta), None if out is None else _array_key(target))
+    call = CALLS.get(key) or plan_call(
+        key, _NUMPY, "cpu", subscripts, operands, target, alpha, beta, options
+    )
+    if simple:
+        return call.run(operands)
+    result = call(operands, target, alpha, beta)
+    return result if out is None else out
+
+
+@cache
+def _tensors() -> Any:
+    return import_module(f"{__package__}.tensors")
+
+
+def _checked_out(out: Any) -> Array:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, as the operands are, not {type(out).__name__}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+    return as_array(out, "out")
+
+
+def _number(value: Any, name: str) -> Any:
+    """`value` as a Python number, so that it widens the result's kind but not its precision."""
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        value = value.item()
+    if not isinstance(value, int | float | complex):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return value
+
+
+def tensordot(a: Array, b: Array, axes: Any = 2, **options: Any) -> Array:
+    """Sum products over `axes` of `a` and `b`, as `numpy.tensordot` does.
+
+    `axes` is a count, for the last axes of `a` and the first of `b`, or a pair of axis lists.
+    Takes the options of `einsum`.
+    """
+    a_shape, b_shape = np.shape(a), np.shape(b)
+    if isinstance(axes, Integral):
+        if not 0 <= int(axes) <= min(len(a_shape), len(b_shape)):
+            raise ValueError(f"cannot sum {axes} axes of shapes {a_shape} and {b_shape}")
+        axes = range(-int(axes), 0), range(int(axes))
+    a_axes, b_axes = axes
+    a_axes = normalize_axis_tuple(a_axes, len(a_shape), "axes of a")
+    b_axes = normalize_axis_tuple(b_axes, len(b_shape), "axes of b")
+    if [a_shape[i] for i in a_axes] != [b_shape[i] for i in b_axes]:
+        raise ValueError(
+            f"axes {a_axes} of shape {tuple(a_shape)} do not match "
+            f"axes {b_axes} of shape {tuple(b_shape)}"
+        )
+    shared = dict(zip(b_axes, a_axes))
+    left = range(len(a_shape))
+    right = [shared.get(axis, len(left) + axis) for axis in range(len(b_shape))]
+    output = [c for c in (*left, *right) if c not in a_axes]
+    result = einsum(a, left, b, right, output, **{"order": "C", **options})
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
+    """A view of `a` with its axes permuted, as `numpy.transpose` gives; reversed by default."""
+    return einsum(a, range(np.ndim(a)), _permutation(a, axes))
+
+
+def permute(
+    a: Array,
+    axes: Sequence[int] | None = None,
+    out: Array | None = None,
+    threads: int | None = None,
+) -> Array:
+    """Copy `a` with its axes permuted, into a new C-order array or into `out`."""
+    order = _permutation(a, axes)
+    if out is None:
+        shape = [np.shape(a)[axis] for axis in order]
+        if hasattr(a, "new_empty"):
+            out = library("torch").empty(shape, c_strides(shape), a.dtype, str(a.device))
+        else:
+            a = as_array(a, "a")
+            out = np.empty(shape, a.dtype)
+    source, target = a, out
+    if isinstance(a, np.ndarray) and isinstance(out, np.ndarray) and a.dtype == out.dtype:
+        if a.itemsize and not a.dtype.hasobject and (a.dtype.char in "gG" or not _numeric(a.dtype)):
+            # Items without arithmetic are moved as words, along one more axis.
+            word = np.dtype(f"u{math.gcd(a.itemsize, 8)}")
+            source, target = as_array(a, "a")[..., None].view(word), out[..., None].view(word)
+            order = [*order, a.ndim]
+    einsum(source, range(len(order)), order, out=target, threads=threads)
+    return out
+
+
+def _numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative
+
+
+def _permutation(a: Array, axes: Sequence[int] | None) -> Sequence[int]:
+    rank = np.ndim(a)
+    if axes is None:
+        return range(rank - 1, -1, -1)
+    if len(axes) != rank:
+        raise ValueError(f"axes {tuple(axes)} do not match an array with {rank} axes")
+    return normalize_axis_tuple(axes, rank, "axes")

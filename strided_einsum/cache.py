@@ -1,0 +1,77 @@
+"""The bounded cache of planned calls."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from .calls import Call, Signature
+from .equation import Subscripts, parse
+from .job import Array
+from .libraries import Library
+from .options import Options
+
+#: The cache holds plans for this many operands in all, since a plan's size grows with its own.
+_CAPACITY = 8192
+
+#: Looked up directly by the front ends: a hit must cost no more than a dictionary access.
+CALLS: dict[Hashable, Call] = {}
+_DEFAULTS = Options.of()
+_held = 0
+
+
+def plan_call(
+    key: Hashable,
+    library: Library,
+    device: str,
+    subscripts: Subscripts,
+    operands: Sequence[Array],
+    out: Array | None,
+    alpha: Any,
+    beta: Any,
+    options: Mapping[str, Any],
+) -> Call:
+    """Plan a call that the cache lacks, and keep it under `key`. The oldest plans make room."""
+    global _held
+    checked = Options.of(**options) if options else _DEFAULTS
+    if beta != 0 and out is None:
+        raise ValueError("beta scales out, but no out was given")
+    described = [library.describe(operand) for operand in operands]
+    signature = Signature(
+        library,
+        device,
+        parse(subscripts, [operand.shape for operand in described]),
+        described,
+        checked,
+        None if out is None else library.describe(out),
+        None if alpha == 1 else alpha,
+        None if beta == 0 else beta,
+    )
+    call = Call(signature)
+    _held += len(operands)
+    if _held > _CAPACITY:
+        _evict(_CAPACITY * 3 // 4)
+        _held += len(operands)
+    CALLS[key] = call
+    return call
+
+
+def _evict(room: int) -> None:
+    """Keep the newest plans that fit in `room`. Racing threads at worst drop a few more."""
+    global _held
+    held = 0
+    for key, call in reversed(list(CALLS.copy().items())):
+        held += len(call.signature.operands)
+        if held > room:
+            CALLS.pop(key, None)
+    _held = min(held, room)
+
+
+def clear() -> None:
+    """Forget every plan."""
+    _evict(0)
+
+
+def scalar_key(alpha: Any, beta: Any) -> tuple[Any, Any]:
+    """What a plan knows of `alpha` and `beta`, which must be plain Python numbers."""
+    return alpha != 1 and type(alpha), beta != 0 and type(beta)

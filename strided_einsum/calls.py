@@ -1,0 +1,298 @@
+"""Turns one signature of an einsum call into a job, and runs calls that have that signature.
+
+Everything a backend need not know ends here: promotion, casts, views, empty extents, `order`,
+`alpha`, `beta`, and an `out` that cannot be written directly.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from . import execute
+from .job import Array, Job, Runner
+from .libraries import Dtype, Library, Operand
+from .network import Network
+from .options import Options
+from .planning.axes import dense_strides
+from .planning.paths import find_tree
+from .tree import Tree
+
+_HALVES = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that a call's plan depends on."""
+
+    library: Library
+    device: str
+    network: Network
+    operands: Sequence[Operand]
+    options: Options
+    out: Operand | None = None
+    #: `alpha` if it is not 1 and `beta` if it is not 0. Only their types matter.
+    alpha: Any = None
+    beta: Any = None
+
+
+class Call:
+    """A planned call. It holds no array, and threads may share it.
+
+    `dtype` is the result's, and `work_dtype` the backend's. `runner` is None where nothing is
+    computed: for views and for empty extents. `run(operands)` is the call without `out`.
+    """
+
+    run: Callable[[Sequence[Array]], Array]
+
+    def __init__(self, signature: Signature, tree: Tree | None = None, direct: bool = True) -> None:
+        self.signature = signature
+        library, network, out = signature.library, signature.network, signature.out
+        if out is not None and out.shape != network.result_shape:
+            raise ValueError(f"out has shape {out.shape}, not the result's {network.result_shape}")
+        self.dtype = self.work_dtype = _result_dtype(signature)
+        name = library.dtype_name(self.dtype)
+        only_moves = _is_rearrangement(network) and signature.alpha is signature.beta is None
+        if name in _HALVES and signature.device == "cpu" and not only_moves:
+            self.work_dtype, name = library.as_dtype("float32"), "float32"
+        self.threads = signature.options.threads or default_threads()
+        self.tree = tree or find_tree(
+            network, signature.options.path, name, signature.device, self.threads
+        )
+        self.runner: Runner | None = None
+        self._result_strides = _ordered_strides(signature)
+        self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
+        self._folds_alpha = signature.alpha is not None and name not in _HALVES
+        self._direct &= self._folds_alpha or signature.alpha is None
+        self._copies = {
+            position: _compact_strides(operand)
+            for position, operand in enumerate(signature.operands)
+            if not operand.plain or operand.dtype != self.work_dtype
+        }
+
+        self.run = self.__call__
+        if self._is_view():
+            view = library.viewer(network.inputs[0], network.output)
+            self.run = lambda operands: view(operands[0])
+        elif 0 not in network.sizes:
+            self.runner = execute.compile_job(self._job(name))
+            if not self._copies and self.dtype == self.work_dtype:
+                self.run = self.runner
+        if library.NAME == "numpy" and not network.output:
+            run = self.run
+            self.run = lambda operands: _item(run(operands))
+
+    def __call__(
+        self, operands: Sequence[Array], out: Array | None = None, alpha: Any = 1, beta: Any = 0
+    ) -> Array:
+        """`alpha * result + beta * out`. The arguments must have the planned signature."""
+        library, device = self.signature.library, self.signature.device
+        if self.runner is None:
+            return self._deliver(self._new(self.dtype, fill=0), out, 1, beta)
+        inputs = list(operands)
+        for position, strides in self._copies.items():
+            inputs[position] = self._convert(inputs[position], strides)
+        if self._direct and any(library.may_overlap(out, x) for x in inputs):
+            return self._indirect(operands, out, alpha, beta)
+        if self._folds_alpha:
+            inputs.append(library.scalar(alpha, self.work_dtype, device))
+            alpha = 1
+        if out is None or not self._direct:
+            return self._deliver(self.runner(inputs), out, alpha, beta)
+        if beta != 0 and beta != 1:
+            out *= beta
+        self.runner(inputs, out)
+        return out
+
+    @cached_property
+    def _indirect(self) -> Call:
+        """The same call through a temporary result, for an `out` that overlaps an operand."""
+        return Call(self.signature, self.tree, direct=False)
+
+    def _job(self, dtype: str) -> Job:
+        signature, options, tree = self.signature, self.signature.options, self.tree
+        strides = [self._copies.get(i, x.strides) for i, x in enumerate(signature.operands)]
+        if self._folds_alpha:
+            tree = _with_scalar(tree)
+            strides.append(())
+        direct = self._direct and signature.out is not None
+        return Job(
+            tree,
+            dtype,
+            tuple(strides),
+            signature.out.strides if direct and signature.out else self._result_strides,
+            direct and signature.beta is not None,
+            signature.library.NAME,
+            signature.device,
+            self.threads,
+            options.engine,
+            options.gemm,
+        )
+
+    def _is_view(self) -> bool:
+        signature, network = self.signature, self.signature.network
+        if not _is_rearrangement(network) or signature.out or signature.alpha is not None:
+            return False
+        operand = signature.operands[0]
+        if signature.options.dtype is not None and operand.dtype != self.dtype:
+            return False
+        term = list(zip(network.inputs[0], operand.strides))
+        return self._result_strides is None or all(
+            network.sizes[label] == 1 or wanted == sum(s for c, s in term if c == label)
+            for label, wanted in zip(network.output, self._result_strides)
+        )
+
+    def _convert(self, operand: Array, strides: tuple[int, ...]) -> Array:
+        """A plain copy of `operand` in the working dtype. Broadcast axes stay broadcast."""
+        library, device = self.signature.library, self.signature.device
+        shape = operand.shape
+        if 0 in strides:
+            operand = operand[tuple([slice(None if stride else 1) for stride in strides])]
+        dense = [stride or 1 for stride in strides]
+        for dtype in self._casts(operand.dtype):
+            copy = library.empty(operand.shape, dense, dtype, device)
+            library.assign(copy, operand)
+            operand = copy
+        return library.broadcast(operand, shape) if 0 in strides else operand
+
+    def _casts(self, dtype: Dtype) -> list[Dtype]:
+        """An operand is rounded to the result's dtype even where the arithmetic is wider."""
+        rounds = self.dtype != self.work_dtype and dtype != self.dtype
+        return [self.dtype, self.work_dtype] if rounds else [self.work_dtype]
+
+    def _new(self, dtype: Dtype, fill: Any, like: Sequence[int] | None = None) -> Array:
+        library, shape = self.signature.library, self.signature.network.result_shape
+        strides = like or self._result_strides or c_strides(shape)
+        array = library.empty(shape, strides, dtype, self.signature.device)
+        library.assign(array, fill)
+        return array
+
+    def _deliver(self, result: Array, out: Array | None, alpha: Any, beta: Any) -> Array:
+        library = self.signature.library
+        if alpha != 1:
+            result = result * alpha
+        if out is not None:
+            library.assign(out, result + beta * out if beta != 0 else result)
+            return out
+        if self.dtype != self.work_dtype:
+            result = self._new(self.dtype, result, library.describe(result).strides)
+        return result if library.NAME != "numpy" or self.signature.network.output else _item(result)
+
+
+def default_threads() -> int:
+    """The cores that this process may use, capped by `OMP_NUM_THREADS`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores or 1, int(cap)) if cap.isdecimal() and int(cap) else cores or 1
+
+
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The element strides of a C-order array."""
+    return _strides_in_order(shape, range(len(shape) - 1, -1, -1))
+
+
+def _strides_in_order(shape: Sequence[int], fastest_first: Sequence[int]) -> tuple[int, ...]:
+    strides = dense_strides(fastest_first, [extent or 1 for extent in shape])
+    return tuple([strides.get(axis, 0) for axis in range(len(shape))])
+
+
+def _compact_strides(operand: Operand) -> tuple[int, ...]:
+    """Dense strides in the operand's own axis order, with its zero strides kept."""
+    moving = [axis for axis, stride in enumerate(operand.strides) if stride]
+    return _strides_in_order(operand.shape, sorted(moving, key=lambda i: abs(operand.strides[i])))
+
+
+def _is_rearrangement(network: Network) -> bool:
+    """Whether the result is a transpose or a diagonal of one operand."""
+    return len(network.inputs) == 1 and len(set(network.inputs[0])) == len(network.output)
+
+
+def _item(result: Array) -> Any:
+    return result[()] if type(result).__name__ == "ndarray" and not result.ndim else result
+
+
+def _result_dtype(signature: Signature) -> Dtype:
+    library, network, options = signature.library, signature.network, signature.options
+    dtypes = [operand.dtype for operand in signature.operands]
+    outs = [] if signature.out is None else [signature.out.dtype]
+    scalars = [value for value in (signature.alpha, signature.beta) if value is not None]
+    for dtype in {*dtypes, *outs}:
+        library.dtype_name(dtype)
+    if options.dtype is not None:
+        dtype = library.promote([library.as_dtype(options.dtype)])
+        if library.promote([dtype], scalars) != dtype:
+            raise TypeError(f"alpha and beta must fit dtype {dtype}")
+    else:
+        dtype = library.promote(dtypes + outs, scalars)
+        if len(dtypes) == 1 and not outs and not _is_rearrangement(network):
+            dtype = library.sum_dtype(dtype)
+    casting = options.casting
+    if options.dtype is not None or casting in ("no", "equiv"):
+        for position, source in enumerate(dtypes):
+            if source != dtype and not library.can_cast(source, dtype, casting):
+                raise TypeError(
+                    f"cannot cast operand {position} from {source} to {dtype} with {casting=}"
+                )
+    if outs and outs[0] != dtype and not library.can_cast(dtype, outs[0], casting):
+        raise TypeError(f"cannot cast the result from {dtype} to out's {outs[0]} with {casting=}")
+    return dtype
+
+
+def _ordered_strides(signature: Signature) -> tuple[int, ...] | None:
+    """The strides that `order` demands of a new result, if any."""
+    network, order = signature.network, signature.options.order
+    shape = network.result_shape
+    if order == "K":
+        return c_strides(shape) if _promises_c_order(signature) else None
+    if order == "A":
+        order = "F" if all(map(_is_fortran, signature.operands)) else "C"
+    return c_strides(shape) if order == "C" else c_strides(shape[::-1])[::-1]
+
+
+def _promises_c_order(signature: Signature) -> bool:
+    """torch.einsum's result is contiguous for a matmul in (batch, m, n) order; `.view` needs it."""
+    network = signature.network
+    if signature.library.NAME != "torch" or len(network.inputs) != 2:
+        return False
+    left, right = network.terms
+    roles = [(c not in left) + (c not in left or c not in right) for c in network.output]
+    return roles == sorted(roles) and not (left & right).issubset(network.output)
+
+
+def _is_fortran(operand: Operand) -> bool:
+    wanted = c_strides(operand.shape[::-1])[::-1]
+    return all(n == 1 or a == b for n, a, b in zip(operand.shape, operand.strides, wanted))
+
+
+def _writable_directly(out: Operand, dtype: Dtype) -> bool:
+    """Whether `out` has the working dtype and no two of its elements can share an address."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, out.strides), out.shape)):
+        if extent > 1 and stride <= reach:
+            return False
+        reach += stride * (extent - 1)
+    return bool(out.plain and out.dtype == dtype)
+
+
+def _with_scalar(tree: Tree) -> Tree:
+    """`tree` with one more operand, a scalar, which multiplies the smallest tensor."""
+    network, count = tree.network, len(tree.network.inputs)
+    smallest = min(range(len(tree.legs)), key=lambda node: network.size(tree.legs[node]))
+    merges: list[tuple[int, int]] = []
+    renamed = list(range(count))
+
+    def merge(a: int, b: int) -> int:
+        merges.append((a, b))
+        return count + len(merges)
+
+    for node in range(len(tree.legs)):
+        if node >= count:
+            a, b = tree.merges[node - count]
+            renamed.append(merge(renamed[a], renamed[b]))
+        if node == smallest:
+            renamed[node] = merge(renamed[node], count)
+    scaled = replace(network, inputs=(*network.inputs, ()))
+    return replace(tree, network=scaled, merges=tuple(merges))

@@ -1,0 +1,96 @@
+"""NumPy arrays as operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+
+from ..job import Array
+from . import Dtype, Operand
+
+NAME = "numpy"
+matmul = np.matmul
+multiply = np.multiply
+permute = np.ndarray.transpose
+as_dtype = np.dtype
+can_cast = np.can_cast
+broadcast = np.broadcast_to
+may_overlap = np.may_share_memory
+
+
+def as_array(value: Any, name: str) -> Array:
+    """`value` as a plain array. Types that mean more than their stored numbers are refused."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value
+    protocol = getattr(kind, "__array_function__", np.ndarray.__array_function__)
+    refused = protocol is not np.ndarray.__array_function__ or hasattr(value, "mask")
+    if refused or (hasattr(value, "shape") and not hasattr(value, "__array__")):
+        raise TypeError(
+            f"{name} is a {kind.__module__}.{kind.__qualname__}, which is not supported: "
+            "convert it to a NumPy array or a torch tensor"
+        )
+    return np.asarray(value)
+
+
+def describe(array: Array) -> Operand:
+    dtype, item = array.dtype, array.itemsize or 1
+    plain = dtype.isnative
+    strides = []
+    for extent, stride in zip(array.shape, array.strides):
+        strides.append(stride // item)
+        if stride % item and extent > 1:
+            plain = False
+    return Operand(array.shape, tuple(strides), dtype, plain)
+
+
+@lru_cache(maxsize=64)
+def dtype_name(dtype: Dtype) -> str:
+    if dtype.kind not in "biufcO":
+        raise TypeError(f"einsum needs numbers or objects, not dtype {dtype}")
+    return str(dtype.name)
+
+
+def promote(dtypes: Sequence[Dtype], scalars: Sequence[Any] = ()) -> Dtype:
+    return np.result_type(*set(dtypes), *scalars)
+
+
+def sum_dtype(dtype: Dtype) -> Dtype:
+    return dtype
+
+
+def scalar(value: Any, dtype: Dtype, device: str) -> Array:
+    return np.asarray(value).astype(dtype)
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: str) -> Array:
+    """A new array with dense `strides`."""
+    item = dtype.itemsize
+    return np.ndarray(shape, dtype, strides=[stride * item for stride in strides])
+
+
+def assign(target: Array, source: Any) -> None:
+    np.copyto(target, source, casting="unsafe")
+
+
+def viewer(term: Sequence[int], output: Sequence[int]) -> Callable[[Array], Array]:
+    """A function giving the writable view of an array labelled `term` that is labelled `output`."""
+    if len(term) == len(output):
+        return methodcaller("transpose", [term.index(label) for label in output])
+    equation = spell([term], output)
+    return lambda array: np.einsum(equation, array)
+
+
+def spell(terms: Sequence[Sequence[int]], output: Sequence[int]) -> str:
+    """An equation for `numpy.einsum`, which has 52 letters."""
+    letters: dict[int, str] = {}
+    for term in terms:
+        for label in term:
+            if label not in letters:
+                letters[label] = chr(65 + len(letters) + 6 * (len(letters) > 25))
+    words = ["".join([letters[label] for label in term]) for term in (*terms, output)]
+    return f"{','.join(words[:-1])}->{words[-1]}"

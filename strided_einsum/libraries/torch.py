@@ -1,0 +1,110 @@
+"""torch tensors as operands."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..job import Array
+from . import Dtype, Operand
+
+NAME = "torch"
+matmul = torch.matmul
+multiply = torch.mul
+permute = torch.permute
+broadcast = torch.broadcast_to
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def describe(array: Array) -> Operand:
+    plain = not (array.is_conj() or array.is_neg())
+    return Operand(tuple(array.shape), array.stride(), array.dtype, plain)
+
+
+def as_dtype(spec: Any) -> Dtype:
+    if isinstance(spec, torch.dtype):
+        return spec
+    return torch.bfloat16 if spec == "bfloat16" else getattr(torch, np.dtype(spec).name)
+
+
+def dtype_name(dtype: Dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def promote(dtypes: Sequence[Dtype], scalars: Sequence[Any] = ()) -> Dtype:
+    dtype = reduce(torch.promote_types, set(dtypes))
+    for value in scalars:
+        dtype = torch.result_type(torch.empty(1, dtype=dtype), value)
+    return dtype
+
+
+def sum_dtype(dtype: Dtype) -> Dtype:
+    return dtype if dtype.is_floating_point or dtype.is_complex else torch.int64
+
+
+def can_cast(source: Dtype, target: Dtype, casting: Any) -> bool:
+    if casting == "unsafe" or source == target:
+        return True
+    if casting == "same_kind":
+        return torch.can_cast(source, target)
+    return casting == "safe" and torch.promote_types(source, target) == target
+
+
+def scalar(value: Any, dtype: Dtype, device: str) -> Array:
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: str) -> Array:
+    """A new tensor with dense `strides`."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if device == "cpu" and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        # As NumPy does: faulting in small pages costs several times the writing of them.
+        start = tensor.data_ptr() & -mmap.PAGESIZE
+        ctypes.pythonapi.madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE
+        )
+    return tensor
+
+
+def assign(target: Array, source: Any) -> None:
+    if isinstance(source, torch.Tensor):
+        target.copy_(source)
+    else:
+        target.fill_(source)
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    return bool(a.data_ptr() < _end(b) and b.data_ptr() < _end(a))
+
+
+def _end(tensor: Array) -> int:
+    last = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
+    return int(tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def viewer(term: Sequence[int], output: Sequence[int]) -> Callable[[Array], Array]:
+    """A function giving the view of a tensor labelled `term` that is labelled `output`."""
+    labels = list(term)
+    diagonals = []
+    for label in output:
+        while labels.count(label) > 1:
+            first = labels.index(label)
+            second = labels.index(label, first + 1)
+            diagonals.append((first, second))
+            del labels[second], labels[first]
+            labels.append(label)
+    order = [labels.index(label) for label in output]
+
+    def view(tensor: Array) -> Array:
+        for first, second in diagonals:
+            tensor = tensor.diagonal(0, first, second)
+        return tensor if order == sorted(order) and diagonals else tensor.permute(order)
+
+    return view

@@ -1,0 +1,38 @@
+"""What a CPU costs, in round figures: enough to rank paths and to choose a backend."""
+
+from __future__ import annotations
+
+from ..job import ITEM_BYTES
+
+#: Bytes of operands multiplied and added per second by one core: 80 GFLOP/s in float64.
+_MULTIPLY_BYTES_PER_SECOND = 320e9
+_CACHE_BYTES_PER_SECOND = 60e9
+_MEMORY_BYTES_PER_SECOND = 25e9
+#: Compiled steps that do next to nothing.
+STEP_SECONDS = 0.3e-6
+
+
+def multiplications_per_second(dtype: str, threads: int = 1) -> float:
+    """The compiled kernels' rate on a large GEMM."""
+    slower = 2 if dtype.startswith("complex") else 1 if "float" in dtype else 3
+    return threads * _MULTIPLY_BYTES_PER_SECOND / (slower * ITEM_BYTES.get(dtype, 512))
+
+
+def bytes_per_second(threads: int = 1) -> float:
+    """Bytes read plus bytes written in main memory. A few cores saturate it."""
+    return float(_MEMORY_BYTES_PER_SECOND * threads**0.7)
+
+
+def step_seconds(multiplications: float, elements: float, dtype: str, threads: int = 1) -> float:
+    """A compiled step that reads and writes `elements` in all."""
+    moved = elements * ITEM_BYTES.get(dtype, 8)
+    rate = _CACHE_BYTES_PER_SECOND * threads if moved < 8e6 else bytes_per_second(threads)
+    arithmetic = multiplications / multiplications_per_second(dtype, threads)
+    return STEP_SECONDS + max(arithmetic, moved / rate)
+
+
+def library_seconds(batch: int, m: int, n: int, k: int, elements: int, dtype: str) -> float:
+    """The same step as NumPy or torch calls: reshaping copies, then a matmul per batch entry."""
+    blas = dtype.startswith(("float", "complex"))
+    rate = multiplications_per_second(dtype) / 2 if blas else 1e9
+    return 2e-6 + elements * 0.6e-9 + batch * (m * n * k / rate + (4e-8 if k > 1 else 0))

@@ -1,0 +1,76 @@
+"""The keyword options of a call, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from .planning.paths import PathOptions
+
+_CHOICES = {
+    "order": ("K", "C", "F", "A"),
+    "casting": ("no", "equiv", "safe", "same_kind", "unsafe"),
+    "engine": ("auto", "compiled", "array"),
+    "gemm": ("auto", "triton", "vendor"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `einsum` for what each means."""
+
+    path: PathOptions
+    dtype: Any = None
+    order: str = "K"
+    casting: str = "safe"
+    threads: int | None = None
+    engine: str = "auto"
+    gemm: str = "auto"
+
+    @staticmethod
+    def of(
+        *,
+        dtype: Any = None,
+        order: str | None = "K",
+        casting: str = "safe",
+        threads: int | None = None,
+        engine: str = "auto",
+        gemm: str = "auto",
+        backend: str | None = None,
+        use_blas: bool = True,
+        **search: Any,
+    ) -> Options:
+        """`backend` and `use_blas` are opt_einsum's, and change no result: they are ignored."""
+        order = str(order or "K").upper()
+        for name, value in zip(_CHOICES, (order, casting, engine, gemm)):
+            if value not in _CHOICES[name]:
+                raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
+        if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
+            raise ValueError(f"threads must be a positive integer, not {threads!r}")
+        count = threads and int(threads)
+        return Options(PathOptions.of(**search), dtype, order, casting, count, engine, gemm)
+
+
+def freeze(options: Mapping[str, Any]) -> Hashable:
+    """A cache key for keywords as the caller gave them."""
+    key = tuple([(k, tuple(v) if type(v) is list else v) for k, v in options.items()])
+    try:
+        hash(key)
+    except TypeError:
+        return _deep_freeze(key)
+    return key
+
+
+def _deep_freeze(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        try:
+            flat = tuple([tuple(item) if type(item) is list else item for item in value])
+            hash(flat)
+            return flat
+        except TypeError:
+            return tuple(map(_deep_freeze, value))
+    if hasattr(value, "tolist"):
+        return _deep_freeze(value.tolist())
+    return value if isinstance(value, Hashable) else object()

@@ -67,7 +67,7 @@ class Instance:
             return [np.array(tensor, dtype) for tensor in self.tensors]
         rng = np.random.default_rng(seed)
         operands = []
-        for slot, (shape, scale) in enumerate(zip(self.shapes, self._scales())):
+        for slot, (shape, scale) in enumerate(zip(self.shapes, self.scales())):
             if self.strides is None or 0 in shape:
                 operands.append(_draw(rng, shape, dtype, scale))
                 continue
@@ -78,7 +78,8 @@ class Instance:
             operands.append(as_strided(flat[origin:], shape, [s * dtype.itemsize for s in strides]))
         return operands
 
-    def _scales(self) -> Iterator[float]:
+    def scales(self) -> Iterator[float]:
+        """The factor on each operand's random values."""
         network = self.network
         uses = Counter(c for term in network.inputs for c in term)
         summed = uses.keys() - set(network.output)

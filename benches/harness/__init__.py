@@ -1,0 +1,1 @@
+"""Timing engines side by side: cases, engines, worker processes, results and tables."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ..equation import parse
 from ..network import Network
 
 Shape = tuple[int, ...]
@@ -38,14 +39,7 @@ class Instance:
     @cached_property
     def network(self) -> Network:
         """The parsed equation. Raises `ValueError` if it does not fit the shapes."""
-        from opt_einsum.parser import parse_einsum_input
-
-        left, right, _ = parse_einsum_input((self.equation, *self.shapes), shapes=True)
-        terms = left.split(",")
-        sizes = {c: n for term, shape in zip(terms, self.shapes) for c, n in zip(term, shape)}
-        index = {c: i for i, c in enumerate(sizes)}
-        inputs = tuple(tuple(index[c] for c in term) for term in terms)
-        return Network(inputs, tuple(index[c] for c in right), tuple(sizes.values()), tuple(sizes))
+        return parse(self.equation, self.shapes)
 
     @property
     def path(self) -> LinearPath | None:
@@ -115,8 +109,7 @@ def from_labels(
 ) -> Instance:
     """An instance over labels of any kind. They keep their spelling if all are one character."""
     labels = dict.fromkeys(itertools.chain(*inputs, output))
-    usable = all(isinstance(c, str) and len(c) == 1 and c.strip() not in ",.->" for c in labels)
-    symbol = dict(zip(labels, map(str, labels) if usable else _letters()))
+    symbol = dict(zip(labels, map(str, labels) if all(map(_is_symbol, labels)) else _letters()))
     if len(symbol) < len(labels):
         raise ValueError(f"{len(labels)} labels are over the limit of {len(symbol)}")
 
@@ -126,6 +119,10 @@ def from_labels(
     equation = ",".join(map(spell, inputs)) + "->" + spell(output)
     shapes = tuple(tuple(sizes[c] for c in term) for term in inputs)
     return Instance(name, equation, shapes, **fields)
+
+
+def _is_symbol(label: Hashable) -> bool:
+    return isinstance(label, str) and len(label) == 1 and (label.isalnum() or label >= "\xa1")
 
 
 def _letters() -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .network import Network
@@ -14,13 +16,29 @@ class Tree:
     """A binary tree over the operands of `network`.
 
     Nodes `0 .. n-1` are the operands, and `merges[i]` makes node `n + i` from two earlier nodes.
-    There are `n - 1` merges, and the last node is the result. The tree is run once for each value
-    of the `sliced` labels; the figures below ignore slicing.
+    There are `n - 1` merges, and the last node is the result. `blocks` pairs each sliced label
+    with its extent within one slice (the last block may be shorter), and the tree is run once for
+    each combination of blocks. `legs` and `multiplications` ignore slicing.
     """
 
     network: Network
     merges: tuple[tuple[int, int], ...]
-    sliced: frozenset[int] = frozenset()
+    blocks: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def sliced(self) -> frozenset[int]:
+        return frozenset([label for label, _ in self.blocks])
+
+    @cached_property
+    def slices(self) -> int:
+        return math.prod([-(-self.network.sizes[label] // block) for label, block in self.blocks])
+
+    def one_slice(self, blocks: Iterable[tuple[int, int]] | None = None) -> Tree:
+        """The unsliced tree of a full slice, or of the slice with these extents."""
+        sizes = list(self.network.sizes)
+        for label, block in self.blocks if blocks is None else blocks:
+            sizes[label] = block
+        return Tree(replace(self.network, sizes=tuple(sizes)), self.merges)
 
     @cached_property
     def legs(self) -> tuple[frozenset[int], ...]:

@@ -62,7 +62,11 @@ class TestFormats:
         assert instance.gpu_shapes == ((20, 30), (30, 40), (40, 50))
         assert [a.strides for a in instance.operands()] == [(4, 8), (-32, 4), (0, 4)]
 
-    @table("document, equation", cotengra=(COTENGRA, "aβ,βc,cd->da"), omeinsum=(OMEINSUM, "ab,bc,cd->da"))
+    @table(
+        "document, equation",
+        cotengra=(COTENGRA, "aβ,βc,cd->da"),
+        omeinsum=(OMEINSUM, "ab,bc,cd->da"),
+    )
     def test_lists_of_labels(self, load, document, equation):
         instance = load(document)
         assert (instance.name, instance.equation, instance.shapes) == ("saved", equation, SHAPES)
@@ -70,7 +74,11 @@ class TestFormats:
 
     @cases("labels", [["left", "right"], [",", "."], ["%", " "], ["", "a"]])
     def test_labels_that_an_equation_cannot_hold_are_renamed(self, load, labels):
-        document = {"inputs": [labels], "output": labels[1:], "size_dict": dict(zip(labels, (2, 3)))}
+        document = {
+            "inputs": [labels],
+            "output": labels[1:],
+            "size_dict": dict(zip(labels, (2, 3))),
+        }
         assert (load(document).equation, load(document).shapes) == ("ab->b", ((2, 3),))
 
     def test_sixty_thousand_labels_stay_distinct(self, load):
@@ -155,7 +163,9 @@ def test_a_pickle_cannot_run_code(load, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@table("head, limit", json=(b"{", readers.MAX_JSON_BYTES), pickle=(b"\x80", readers.MAX_PICKLE_BYTES))
+@table(
+    "head, limit", json=(b"{", readers.MAX_JSON_BYTES), pickle=(b"\x80", readers.MAX_PICKLE_BYTES)
+)
 def test_a_file_over_the_limit_is_refused(tmp_path, head, limit):
     file = tmp_path / "large"
     file.write_bytes(head)
@@ -176,7 +186,9 @@ def loads_or_refuses(load, content):
 
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2)
+    ),
     max_leaves=5,
 )
 
@@ -205,4 +217,6 @@ def test_any_value_in_any_place_loads_or_is_refused(load, document, value, data)
 def test_damaged_bytes_load_or_are_refused(load, content, data):
     start = data.draw(st.integers(0, len(content) - 1))
     patch = data.draw(st.binary(max_size=2))
-    loads_or_refuses(load, content[:start] + patch + content[start + data.draw(st.integers(0, 2)) :])
+    loads_or_refuses(
+        load, content[:start] + patch + content[start + data.draw(st.integers(0, 2)) :]
+    )

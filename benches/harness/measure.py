@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import os
 import re
 import statistics
 import sys
@@ -51,8 +52,10 @@ def measure(
     del result
 
     peak_bytes = _watch_memory(case.device)
+    foreign_load = _watch_load()
     times = _timings(call, budget, best, batch=case.device == "cpu")
-    return run | {"seconds": statistics.median(times), "calls": len(times), "peak": peak_bytes()}
+    run |= {"seconds": statistics.median(times), "calls": len(times)}
+    return run | {"load": foreign_load(), "peak": peak_bytes()}
 
 
 def _timings(call: Callable[[], Any], budget: float, best: float, batch: bool) -> list[float]:
@@ -87,6 +90,23 @@ def _synchronized(call: Callable[[], Any], device: str) -> Callable[[], Any]:
         return result
 
     return call_and_wait
+
+
+def _watch_load() -> Callable[[], float]:
+    """Return a function that gives the share of the machine that others used from now on."""
+    if sys.platform != "linux":
+        return lambda: 0.0
+
+    def foreign_seconds() -> float:
+        user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+        return (user + nice + system) / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+    before, start = foreign_seconds(), time.perf_counter()
+    cores = os.cpu_count() or 1
+    # The kernel counts in ticks of 10 ms, so one tick on each core is forgiven.
+    return lambda: max(
+        0.0, ((foreign_seconds() - before) / cores - 0.01) / (time.perf_counter() - start)
+    )
 
 
 def _watch_memory(device: str) -> Callable[[], int | None]:

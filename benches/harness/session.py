@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, budget: float) -> None:
     add("--skip", nargs="+", default=[], metavar="PATTERN", help="names to leave out")
     add("--piece", default="1/1", metavar="I/N", help="keep every Nth case, from the Ith")
     add("--budget", type=float, default=budget, help="seconds of timed calls per case and engine")
-    add("--timeout", type=float, default=120, help="seconds after which a call is given up")
+    add("--timeout", type=float, default=60, help="seconds after which a call is given up")
     add("--stop-after", type=float, default=math.inf, metavar="SECONDS", help="then use --resume")
     add("--save", type=Path, metavar="JSON", help="write the results here as they come")
     add("--resume", action="store_true", help="keep all that the --save file holds")
@@ -84,19 +84,22 @@ class Session:
         self.summary: dict[str, Any] = {}
         self.complete = True
         self.machine = _machine(args.device)
+        self._disturbed = 0
         self._deadline = time.monotonic() + args.stop_after
         for file in args.reuse:
-            self._load(file, with_ours=False)
+            self._load(file, resuming=False)
         if args.resume and args.save and args.save.exists():
-            self._load(args.save, with_ours=True)
+            self._load(args.save, resuming=True)
 
-    def _load(self, file: Path, with_ours: bool) -> None:
+    def _load(self, file: Path, resuming: bool) -> None:
         saved = json.loads(file.read_bytes())
         if saved["machine"]["hardware"] != self.machine["hardware"]:
             print(f"warning: {file} is from {saved['machine']['hardware']}", file=sys.stderr)
         for key, runs in saved["runs"].items():
-            kept = {name: run for name, run in runs.items() if with_ours or not is_ours(name)}
-            self.runs.setdefault(key, {}).update(kept)
+            for engine, run in runs.items():
+                if resuming and _is_disturbed(run) or not resuming and is_ours(engine):
+                    continue
+                self.runs.setdefault(key, {})[engine] = run
 
     def run(self, engine: str, cases: Iterable[Case]) -> None:
         """Measure `engine` on those of `cases` that it applies to and has no run for."""
@@ -111,6 +114,7 @@ class Session:
                 rivals = peers(self.args) if engine in peers(self.args) else ()
                 times = [runs.get(name, {}).get("seconds", math.inf) for name in rivals]
                 run = runs[engine] = worker.measure(case, best=min(times, default=math.inf))
+                self._disturbed += _is_disturbed(run)
                 if sys.stderr.isatty():
                     outcome = run.get("error") or f"{run['seconds'] * 1e3:.4g} ms"
                     print(f"{engine}: {case.instance.name}: {outcome}", file=sys.stderr)
@@ -126,9 +130,15 @@ class Session:
     def finish(self, faults: int) -> int:
         """The exit status: 1 if strided_einsum failed or disagreed, 3 if cases are left."""
         self.save()
+        if self._disturbed:
+            print(f"Other processes disturbed {self._disturbed} timings; --resume repeats those.")
         if not self.complete:
             print("Stopped before the end: add --resume to go on.")
         return 1 if faults else 0 if self.complete else 3
+
+
+def _is_disturbed(run: Run) -> bool:
+    return run.get("load", 0) > 0.15
 
 
 def _machine(device: str) -> dict[str, Any]:

@@ -98,5 +98,10 @@ def layouts(draw, rank, lib="np", writable=False):
 
     order = draw(st.just(range(rank)[::-1]) | st.permutations(range(rank)))
     return Layout(
-        tuple(order), per_axis(steps, 1), per_axis(slacks, 0), rarely(), rarely(), draw(st.booleans())
+        tuple(order),
+        per_axis(steps, 1),
+        per_axis(slacks, 0),
+        rarely(),
+        rarely(),
+        draw(st.booleans()),
     )

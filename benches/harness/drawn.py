@@ -29,7 +29,7 @@ MIXED = [
 def draw_case(seed: int, number: int, device: str, threads: int, largest: float) -> Case:
     """Call `number` of a sweep. Its largest tensor has between 10 and `largest` elements."""
     rng = random.Random(f"{seed}/{number}")
-    elements = 10 * (largest / 10) ** rng.random() ** 0.7
+    elements = 10 * (largest / 10) ** rng.random()
     count = rng.choice([1, 1, 2, 2, 2, 2, 2, 3, 3, 4, 5, 6])
     while True:
         case = _attempt(rng, f"call_{seed}_{number}", count, elements)
@@ -81,7 +81,8 @@ def _terms(rng: random.Random, count: int) -> tuple[list[str], str]:
 
 
 def _tensordot_terms(rng: random.Random) -> tuple[list[str], str]:
-    m, n, k = "abc"[: rng.randint(1, 3)], "def"[: rng.randint(0, 3)], "ghi"[: rng.randint(0, 3)]
+    m = "abc"[: rng.randint(1, 3)]
+    n, k = (labels[: rng.choice([0, 1, 1, 2, 2, 3])] for labels in ("def", "ghi"))
     terms = ["".join(rng.sample(term, len(term))) for term in (m + k, n + k)]
     rng.shuffle(terms)
     return terms, "".join(c for c in "".join(terms) if c not in k)

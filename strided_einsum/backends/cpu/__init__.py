@@ -1,5 +1,5 @@
-"""Compiled CPU kernels."""
+"""Runs a program on compiled kernels, as nested loops over cache-sized blocks."""
 
-from ..array import compile_job
+from .runner import CpuRunner as compile_job
 
 __all__ = ["compile_job"]

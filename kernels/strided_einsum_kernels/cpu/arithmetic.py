@@ -1,0 +1,81 @@
+"""Sums of products on vectors, for real, complex, integer and boolean elements."""
+
+from __future__ import annotations
+
+from .ir import Function, Value
+
+_FLOATS = {"float32": 32, "float64": 64, "complex64": 32, "complex128": 64}
+
+
+class Arithmetic:
+    """Emits operations on vectors of `lanes` elements of `dtype`.
+
+    Complex vectors stay interleaved. A complex sum of products is kept as two vectors, the sums of
+    `a * b.real` and of `a * b.imag`, so that its inner loop is nothing but multiply-adds.
+    """
+
+    def __init__(self, function: Function, dtype: str, lanes: int) -> None:
+        self._f, self._dtype, self.lanes = function, dtype, lanes
+        self._float = dtype in _FLOATS
+        self._bits = _FLOATS.get(dtype) or int(dtype.partition("int")[2] or 8)
+        self._scalar = {32: "float", 64: "double"}[self._bits] if self._float else f"i{self._bits}"
+        #: Scalars per element.
+        self.parts = 2 if dtype.startswith("complex") else 1
+        self.item_bytes = self.parts * self._bits // 8
+        self._count = lanes * self.parts
+        self._type = f"<{self._count} x {self._scalar}>"
+        self.zero = Value(function, self._type, "zeroinitializer")
+
+    def load(self, address: Value) -> Value:
+        return self._truth(self._f.load(self._type, address))
+
+    def broadcast(self, address: Value, part: int) -> Value:
+        """One part of the element at `address`, in every position."""
+        scalar = self._f.load(f"<1 x {self._scalar}>", address + part * self._bits // 8)
+        return self._truth(self._f.shuffle(scalar, [0] * self._count))
+
+    def spread(self, vector: Value, part: int) -> Value:
+        """One part of each element of `vector`, in all of that element's positions."""
+        if self.parts == 1:
+            return vector
+        return self._f.shuffle(vector, [i - i % 2 + part for i in range(self._count)])
+
+    def add(self, a: Value, b: Value) -> Value:
+        return a.op("fadd" if self._float else "or" if self._dtype == "bool" else "add", b)
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if self._float:
+            name = f"llvm.fmuladd.v{self._count}f{self._bits}"
+            return self._f.call(name, self._type, a, b, total)
+        return self.add(total, a.op("and" if self._dtype == "bool" else "mul", b))
+
+    def combine(self, totals: list[Value]) -> Value:
+        """The vector that the per-part sums stand for."""
+        if len(totals) == 1:
+            return totals[0]
+        swapped = self._f.shuffle(totals[1], [i ^ 1 for i in range(self._count)])
+        signs = self._f.vector(self._scalar, ["-1.0", "1.0"] * self.lanes)
+        return self.multiply_add(swapped, signs, totals[0])
+
+    def sum_lanes(self, vector: Value) -> Value:
+        """A vector of one element: the sum of `vector`'s."""
+        count = self._count
+        while count > self.parts:
+            count //= 2
+            halves = [self._f.shuffle(vector, range(at, at + count)) for at in (0, count)]
+            vector = self.add(*halves)
+        return vector
+
+    def from_lane(self, first: Value) -> Value:
+        """A mask of the lanes from `first` on."""
+        f, integer = self._f, f"i{self._bits}"
+        narrow = first if self._bits == 64 else f.cast("trunc", first, integer)
+        bound = f.shuffle(f.cast("bitcast", narrow, f"<1 x {integer}>"), [0] * self._count)
+        lanes = f.vector(integer, [i // self.parts for i in range(self._count)])
+        return lanes.compare("sge", bound)
+
+    def _truth(self, vector: Value) -> Value:
+        if self._dtype != "bool":
+            return vector
+        ones = self._f.vector("i8", [1] * self._count)
+        return self._f.call(f"llvm.umin.v{self._count}i8", self._type, vector, ones)

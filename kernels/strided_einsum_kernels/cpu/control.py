@@ -1,0 +1,99 @@
+"""Ops that run other ops, so that a whole program runs without returning to Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+from . import jit, pool
+from .interpreter import cancelled
+from .ir import WORD, Function, Value
+from .ops import BEGUN, CANCELLED, HEADER, SCRATCH, STATE, Op, Ref
+
+_BLOCKS, _REFS, _CUTS, _BODIES, _COUNT, _FIELDS = range(1, 7)
+
+
+class Cut(NamedTuple):
+    """One axis of a loop over blocks."""
+
+    blocks: int
+    #: How far each of the loop's refs moves from one block to the next.
+    step_bytes: Sequence[int]
+    #: Whether the blocks are terms of one sum, so that all but the first accumulate.
+    summed: bool
+    #: What the last block adds to the index of the body to run: not 0 if that block is short.
+    last_body: int
+
+
+def sequence(ops: Sequence[Op]) -> Op:
+    if len(ops) == 1:
+        return ops[0]
+    return Op([_sequence(), len(ops), *[op.address for op in ops]], ops)
+
+
+def loop(refs: Sequence[Ref], cuts: Sequence[Cut], bodies: Sequence[Op], threads: int) -> Op:
+    """Run a body for each block, the first cut running fastest.
+
+    The body's frame holds the moved `refs`, in order, after the header. With several `threads`, no
+    cut may be summed, and the loop may not be inside another.
+    """
+    count, words = 1, list(chain(*refs))
+    for cut in cuts:
+        count *= cut.blocks
+        words += (cut.blocks, cut.summed, cut.last_body, *cut.step_bytes)
+    head = _loop(), _blocks(), len(refs), len(cuts), _FIELDS + len(words), count
+    serial = Op([*head, *words, *[body.address for body in bodies]], bodies)
+    return serial if threads == 1 else pool.parallel(_blocks(), serial, count, threads)
+
+
+def _run(f: Function, record: Value, frame: Value) -> None:
+    f.call_address(record[0], record, frame)
+
+
+@cache
+def _sequence() -> int:
+    f = Function("sequence", 2)
+    record, frame = f.arguments
+    with f.loop(2, record[1] + 2) as step:
+        _run(f, record[step.index], frame)
+        step.stop = frame[STATE][CANCELLED].compare("ne", 0)
+    return jit.load(f)
+
+
+@cache
+def _loop() -> int:
+    f = Function("loop", 2)
+    record, frame = f.arguments
+    f.call_address(record[_BLOCKS], record, frame, f.word(0), record[_COUNT], frame[SCRATCH])
+    return jit.load(f)
+
+
+@cache
+def _blocks() -> int:
+    """`blocks(record, frame, first, end, scratch)` runs a range of a loop's blocks."""
+    f = Function("blocks", 5)
+    record, frame, first, end, scratch = f.arguments
+    refs = record[_REFS]
+    child, clock = f.stack(refs + HEADER), f.stack(2)
+    child[SCRATCH], child[STATE] = scratch, frame[STATE]
+    slots, cut_bytes = child + HEADER * WORD, (refs + 3) * WORD
+    cuts = record + (refs * 2 + _FIELDS) * WORD
+    with f.loop(first, end) as block:
+        with f.loop(0, refs) as ref:
+            pair = record + (ref.index * 2 + _FIELDS) * WORD
+            slots[ref.index] = frame[pair[0]] + pair[1]
+        state = [block.index, frame[BEGUN], record[_BODIES]]
+        with f.loop(cuts, cuts + record[_CUTS] * cut_bytes, cut_bytes, state) as cut:
+            rest, begun, body = cut.carried
+            count = cut.index[0]
+            index = rest.op("urem", count)
+            with f.loop(0, refs) as ref:
+                slots[ref.index] = slots[ref.index] + index * cut.index[ref.index + 3]
+            body += f.select(index.compare("eq", count - 1), cut.index[2], f.word(0))
+            cut.carried = [rest // count, begun | index * cut.index[1], body]
+        child[BEGUN] = cut.carried[1]
+        _run(f, record[cut.carried[2]], child)
+        block.stop = cancelled(f, frame[STATE], scratch, clock)
+    return jit.load(f)

@@ -1,0 +1,146 @@
+"""The register-tiled GEMM, which reads and writes every tensor in place through offset tables.
+
+    C[outer + row + column] (+)= sum over k of A[outer + row + k] * B[outer + row + column + k]
+
+A row is one vector of A, and a tile is a few rows by a few columns. Only a vector's own lanes need
+be contiguous. A ragged edge is covered by moving its last vector back over its neighbour, or by
+repeating a row or column, so no access is masked and none leaves a tensor. Such an entry says how
+many of its lanes are repeats, and those are left alone when accumulating.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+from . import jit
+from .arithmetic import Arithmetic
+from .ir import WORD, Function, Value
+from .ops import BEGUN, Op, Ref, Table, resolve
+
+#: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
+A, B, C, REPEATS, COLUMNS = range(5)
+_ENTRY = COLUMNS * WORD
+_ACCUMULATE, _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 7, 8, 10, 12, 14, 16
+
+
+class Tile(NamedTuple):
+    """A variant of the kernel."""
+
+    dtype: str
+    lanes: int
+    rows: int
+    columns: int
+    #: "scalar": B is broadcast over the lanes. "vector": B has lanes too. "none": C sums A.
+    b: str
+    #: Whether the rows of a tile differ in their offset in B.
+    b_per_row: bool = False
+    #: "kept": C has lanes. "summed": lanes are part of the sum. "ragged": and some are repeats.
+    c: str = "kept"
+    #: Whether the sum is long enough to hide fetching C.
+    long: bool = False
+
+
+def gemm(tile: Tile, refs: Sequence[Ref], accumulate: bool, tables: Sequence[Table]) -> Op:
+    """The op for A, B and C at `refs`. C may overlap neither input.
+
+    `tables` are the outer points, the columns and the rows (both in whole tiles) and the terms of
+    the sum; for `c="ragged"` also the terms with repeats, which all have equally many.
+    """
+    return Op.with_tables([_kernel(tile), *chain(*refs), accumulate], tables)
+
+
+@cache
+def _kernel(tile: Tile) -> int:
+    f = Function("gemm_" + "_".join(map(str, tile)), 2)
+    record, frame = f.arguments
+    bases = resolve(record, frame, 3)
+    accumulate = (record[_ACCUMULATE] | frame[BEGUN]).compare("ne", 0)
+    with f.loop(record[_OUTER], record[_OUTER + 1], _ENTRY) as outer:
+        a, b, c = [base + outer.index[i] for i, base in enumerate(bases)]
+        with f.loop(record[_COLS], record[_COLS + 1], tile.columns * _ENTRY) as column_tile:
+            columns = [column_tile.index + j * _ENTRY for j in range(tile.columns)]
+            b_columns = [b + column[B] for column in columns]
+            with f.loop(record[_ROWS], record[_ROWS + 1], tile.rows * _ENTRY) as row_tile:
+                rows = [row_tile.index + i * _ENTRY for i in range(tile.rows)]
+                if tile.long:
+                    _prefetch(f, c, rows, columns)
+                totals = _sum(f, tile, record, [a + row[A] for row in rows], b_columns, rows)
+                _store(f, tile, totals, c, rows, columns, accumulate)
+    return jit.load(f)
+
+
+def _prefetch(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
+    for column in columns:
+        base = c + column[C]
+        for row in rows:
+            f.prefetch(base + row[C], write=True)
+
+
+def _sum(
+    f: Function, tile: Tile, record: Value, a: list[Value], b: list[Value], rows: list[Value]
+) -> list[Value]:
+    """The tile's vectors, column by column."""
+    math = Arithmetic(f, tile.dtype, tile.lanes)
+    parts = 1 if tile.b == "none" else math.parts
+    b_rows = [row[B] for row in rows] if tile.b_per_row else [f.word(0)]
+
+    def factors(address: Value) -> list[Value]:
+        if tile.b == "scalar":
+            return [math.broadcast(address, part) for part in range(parts)]
+        vector = math.load(address)
+        return [math.spread(vector, part) for part in range(parts)]
+
+    def add_terms(table: int, totals: list[Value], mask: Value | None) -> list[Value]:
+        with f.loop(record[table], record[table + 1], _ENTRY, totals) as term:
+            a_offset, b_offset = term.index[A], term.index[B]
+            vectors = [math.load(row + a_offset) for row in a]
+            updated = list(term.carried)
+            if tile.b == "none":
+                updated = [math.add(total, x) for total, x in zip(updated, vectors)]
+            else:
+                offsets = [b_offset + row for row in b_rows]
+                for j, column in enumerate(b):
+                    loaded = [factors(column + offset) for offset in offsets]
+                    for part in range(parts):
+                        for i, vector in enumerate(vectors):
+                            at = (j * tile.rows + i) * parts + part
+                            factor = loaded[i % len(loaded)][part]
+                            updated[at] = math.multiply_add(vector, factor, updated[at])
+            if mask:
+                updated = [f.select(mask, new, old) for new, old in zip(updated, term.carried)]
+            term.carried = updated
+        return term.carried
+
+    totals = add_terms(_SUMS, [math.zero] * (tile.rows * tile.columns * parts), None)
+    if tile.c == "ragged":
+        totals = add_terms(_RAGGED_SUMS, totals, math.from_lane(record[_RAGGED_SUMS][REPEATS]))
+    vectors = [math.combine(totals[at : at + parts]) for at in range(0, len(totals), parts)]
+    return vectors if tile.c == "kept" else [math.sum_lanes(vector) for vector in vectors]
+
+
+def _store(
+    f: Function,
+    tile: Tile,
+    totals: list[Value],
+    c: Value,
+    rows: list[Value],
+    columns: list[Value],
+    accumulate: Value,
+) -> None:
+    math = Arithmetic(f, tile.dtype, tile.lanes if tile.c == "kept" else 1)
+    for adding in f.branches(accumulate):
+        c_rows = [c + row[C] for row in rows]
+        masks = [math.from_lane(row[REPEATS]) for row in rows] if adding else []
+        for j, column in enumerate(columns):
+            offset = column[C]
+            with f.when(column[REPEATS].compare("eq", 0)) if adding and j else nullcontext():
+                for i, row in enumerate(c_rows):
+                    total = totals[j * tile.rows + i]
+                    if adding:
+                        old = math.load(row + offset)
+                        total = f.select(masks[i], math.add(old, total), old)
+                    f.store(total, row + offset)

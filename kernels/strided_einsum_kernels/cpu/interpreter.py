@@ -1,0 +1,61 @@
+"""The boundary with Python: entering a program, and letting Ctrl-C end it."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from . import jit
+from .ir import Function, Value
+from .ops import CALLER, CANCELLED, CHECKED, SCRATCH, STATE, THREAD_STATE
+
+#: Signals are checked when the clock's nanoseconds change above this bit: four times a second.
+_PERIOD_BITS = 28
+
+for _name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"):
+    llvm.add_symbol(_name, ctypes.cast(getattr(ctypes.pythonapi, _name), ctypes.c_void_p).value)
+
+
+@cache
+def entry_point() -> Callable[[int, int, int, int], None]:
+    """`run(op, frame, first, count)`, which releases the GIL and raises what a signal raises.
+
+    The `count` frame slots from `first` hold NumPy arrays' ids, and are given their data pointers:
+    Python can read those only at about a microsecond each.
+    """
+    f = Function("run", 4)
+    record, frame, first, count = f.arguments
+    with f.when(count.compare("ne", 0)), f.loop(first, first + count) as slot:
+        # NumPy's C API fixes `data` as the first field after the object header.
+        frame[slot.index] = (frame[slot.index] + object.__basicsize__)[0]
+    state = frame[STATE]
+    state[CALLER], state[CHECKED] = frame[SCRATCH], _period(f, f.stack(2))
+    state[THREAD_STATE] = f.call("PyEval_SaveThread", "i64")
+    f.call_address(record[0], record, frame)
+    f.call("PyEval_RestoreThread", "void", state[THREAD_STATE])
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(jit.load(f))
+
+
+def cancelled(f: Function, state: Value, scratch: Value, clock: Value) -> Value:
+    """Emit the test for a cancelled run. On the caller's thread, signal handlers may run first.
+
+    Threads are told apart by their `scratch`; `clock` is two words of stack.
+    """
+    running = state[CANCELLED].compare("eq", 0)
+    with f.when(running.op("and", scratch.compare("eq", state[CALLER]))):
+        period = _period(f, clock)
+        with f.when(period.compare("ne", state[CHECKED])):
+            state[CHECKED] = period
+            f.call("PyEval_RestoreThread", "void", state[THREAD_STATE])
+            state[CANCELLED] = f.cast("sext", f.call("PyErr_CheckSignals", "i32"), "i64")
+            f.call("PyEval_SaveThread", "i64")
+    return state[CANCELLED].compare("ne", 0)
+
+
+def _period(f: Function, clock: Value) -> Value:
+    f.call("clock_gettime", "i32", Value(f, "i32", str(time.CLOCK_MONOTONIC)), clock)
+    return (clock[0] * 10**9 + clock[1]).op("lshr", _PERIOD_BITS)

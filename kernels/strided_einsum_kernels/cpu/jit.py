@@ -1,0 +1,77 @@
+"""Compiles IR to machine code, and keeps the code on disk.
+
+A cached object is named by a hash of its IR, the LLVM version and the processor, so it cannot be
+stale, and carries a checksum, so a damaged one is compiled again.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from .host import host
+from .ir import Function
+
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def cache_folder() -> Path:
+    """`$STRIDED_EINSUM_CACHE`, or `strided-einsum` in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return Path(os.environ.get("STRIDED_EINSUM_CACHE") or default / "strided-einsum")
+
+
+def load(function: Function) -> int:
+    """The address of `function`'s machine code, which stays loaded for good."""
+    text = function.text()
+    key = sha256(f"{llvm.llvm_version_info}{host()}{text}".encode()).hexdigest()[:32]
+    with _lock:
+        machine, engine = _engine()
+        if address := engine.get_function_address(function.name):
+            return int(address)
+        path = cache_folder() / f"{function.name}-{key}.o"
+        code = _read(path)
+        if code is None:
+            module = llvm.parse_assembly(text, llvm.create_context())
+            module.triple, module.data_layout = host().triple, str(machine.target_data)
+            module.verify()
+            code = machine.emit_object(module)
+            _write(path, code)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return int(engine.get_function_address(function.name))
+
+
+@cache
+def _engine() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
+    target = llvm.Target.from_triple(host().triple)
+    machine = target.create_target_machine(host().cpu, host().features, opt=2, jit=True)
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == _checksum(path, stored[32:]):
+            return stored[32:]
+    return None
+
+
+def _write(path: Path, code: bytes) -> None:
+    """A reader that meets a half-written file fails the checksum, so no lock is needed."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        path.write_bytes(_checksum(path, code) + code)

@@ -1,0 +1,51 @@
+"""The calling convention of the kernels.
+
+An op is a record of 64-bit words whose first is a kernel's address, and runs as
+`kernel(record, frame)`. A frame is a header followed by base addresses. Ops name their tensors as
+a frame slot plus a byte offset, so one op serves every call, block and thread.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .ir import Value
+
+#: The frame's header: whether an enclosing loop has begun the sum; this thread's scratch memory;
+#: and the state of the whole run.
+BEGUN, SCRATCH, STATE, HEADER = range(4)
+#: The state of a run: whether it is cancelled; its thread pool, or 0; one thread's scratch bytes
+#: (never 0); and of the calling thread its scratch, its Python state and its last look at signals.
+CANCELLED, POOL, SCRATCH_BYTES, CALLER, THREAD_STATE, CHECKED, STATE_WORDS = range(7)
+
+#: A frame slot, and a byte offset from the address in it.
+Ref = tuple[int, int]
+Table = NDArray[np.int64]
+
+
+class Op:
+    """A record, which keeps alive the tables and ops that it points to."""
+
+    __slots__ = ("_keep", "_words", "address")
+
+    def __init__(self, words: Iterable[int], keep: object = None) -> None:
+        self._words, self._keep = array("q", words), keep
+        self.address = self._words.buffer_info()[0]
+
+    @staticmethod
+    def with_tables(words: list[int], tables: Iterable[Table]) -> Op:
+        """`words`, followed by the start and end address of each table."""
+        stored = [array("q", table.tobytes()) for table in tables]
+        for table in stored:
+            start, count = table.buffer_info()
+            words += (start, start + 8 * count)
+        return Op(words, stored)
+
+
+def resolve(record: Value, frame: Value, count: int) -> list[Value]:
+    """The addresses of the `count` refs that follow the kernel's address in `record`."""
+    return [frame[record[1 + 2 * i]] + record[2 + 2 * i] for i in range(count)]

@@ -1,0 +1,133 @@
+"""Cuts a loop nest into blocks, and builds the ops that visit them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import product
+
+from strided_einsum_kernels.cpu import control
+from strided_einsum_kernels.cpu.host import host
+from strided_einsum_kernels.cpu.ops import HEADER, SCRATCH, Op, Ref
+
+from ...job import ITEM_BYTES
+from ...planning.axes import Axis
+
+LINE_BYTES = 64
+
+#: Builds the op for one block, given its axes and where its tensors start.
+Body = Callable[[list[Axis], list[Ref]], Op]
+
+
+class Machine:
+    """The host as one dtype sees it, and the scratch memory that the ops built so far need."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype, self.item = dtype, ITEM_BYTES[dtype]
+        self.vector_bytes, self.registers = host().vector_bytes, host().registers
+        self.lanes = self.vector_bytes // self.item
+        #: The elements in a block that stays in L2 beside a few others.
+        self.block = host().l2_bytes // 4 // self.item
+        self.scratch_bytes = 0
+        #: The most threads that any op uses.
+        self.threads = 1
+        self._top = 0
+
+    @contextmanager
+    def scratch(self, elements: int) -> Iterator[Ref]:
+        """Memory of the running thread's own, for the ops built inside this context."""
+        start = self._top
+        # An odd number of lines, so that neighbouring buffers fall in different cache sets.
+        self._top += (-(-elements * self.item // LINE_BYTES) | 1) * LINE_BYTES
+        self.scratch_bytes = max(self.scratch_bytes, self._top)
+        yield SCRATCH, start
+        self._top = start
+
+    def loop(
+        self,
+        axes: Sequence[Axis],
+        chunks: Sequence[int],
+        refs: list[Ref],
+        body: Body,
+        threads: int = 1,
+        summed: bool = False,
+        moves_last: Mapping[int, int] | None = None,
+    ) -> Op:
+        """Visit the blocks with `chunks[i]` points of `axes[i]`, the nearest in memory first.
+
+        `body` is built once for each shape of block. With `summed` the blocks add to one result.
+        `moves_last` overrides, by axis, how far the last tensor moves from block to block.
+        """
+        cut = [i for i, axis in enumerate(axes) if chunks[i] < axis[0]]
+        if not cut:
+            return body(list(axes), refs)
+        cut.sort(key=lambda i: chunks[i] * nearest(axes[i]))
+        cuts, ragged = [], []
+        for i in cut:
+            extent, *strides = axes[i]
+            last_body = 0
+            if extent % chunks[i]:
+                last_body = 1 << len(ragged)
+                ragged.append(i)
+            steps = [stride * chunks[i] * self.item for stride in strides]
+            if moves_last and i in moves_last:
+                steps[-1] = moves_last[i] * self.item
+            cuts.append(control.Cut(-(-extent // chunks[i]), steps, summed, last_body))
+        block = [(min(chunk, axis[0]), *axis[1:]) for chunk, axis in zip(chunks, axes)]
+        inner = [(HEADER + slot, 0) for slot in range(len(refs))]
+        bodies = []
+        for shorts in product((False, True), repeat=len(ragged)):
+            for i, short in zip(reversed(ragged), shorts):
+                block[i] = (axes[i][0] % chunks[i] if short else chunks[i], *axes[i][1:])
+            bodies.append(body(list(block), inner))
+        self.threads = max(self.threads, threads)
+        return control.loop(refs, cuts, bodies, threads)
+
+
+def nearest(axis: Axis) -> int:
+    """The axis's smallest stride among the tensors that move along it."""
+    return min([abs(stride) for stride in axis[1:] if stride], default=1 << 62)
+
+
+def grow(
+    chunks: list[int],
+    members: Sequence[int],
+    extents: Sequence[int],
+    distances: Sequence[int],
+    limit: int,
+    units: Sequence[int],
+) -> None:
+    """Enlarge the `members`' chunks until their product nears `limit`.
+
+    The next axis to grow is always the one whose next point is nearest in memory, by `distances`,
+    so that a block holds long runs of every tensor. Chunks end as multiples of their `units`.
+    """
+    if math.prod([extents[i] for i in members]) <= limit:
+        for i in members:
+            chunks[i] = extents[i]
+        return
+    size = math.prod([chunks[i] for i in members])
+    growing = [i for i in members if chunks[i] < extents[i]]
+    while growing and size * 5 <= limit * 4:
+        i = min(growing, key=lambda i: chunks[i] * distances[i])
+        others = size // chunks[i]
+        room = limit // others
+        chunk = extents[i] if extents[i] <= min(4 * chunks[i] - 1, room) else 2 * chunks[i]
+        if chunk >= extents[i] or chunk > room:
+            growing.remove(i)
+        chunks[i] = max(chunks[i], chunk if chunk <= room and chunk <= extents[i] else room)
+        size = others * chunks[i]
+    for i in members:
+        chunks[i] = even_chunk(extents[i], chunks[i], units[i])
+
+
+def even_chunk(extent: int, chunk: int, unit: int = 1) -> int:
+    """A multiple of `unit` near `chunk` that cuts `extent` evenly, and exactly if it can."""
+    if chunk >= extent:
+        return extent
+    blocks = -(-extent // chunk)
+    for count in range(blocks, min(blocks + 16, blocks * 3 // 2) + 1):
+        if extent % (count * unit) == 0:
+            return extent // count
+    return min(extent, -(-extent // (blocks * unit)) * unit)

@@ -1,0 +1,141 @@
+"""The permutation copy: blocks that span both tensors' fastest axes, visited in source order.
+
+Axes here are `(extent, source stride, target stride)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strided_einsum_kernels.cpu.control import sequence
+from strided_einsum_kernels.cpu.ops import Op, Ref, Table
+from strided_einsum_kernels.cpu.transpose import transpose
+
+from ...planning.axes import Axis, extent, fuse, offsets
+from .blocks import Machine, grow, nearest
+
+SOURCE, TARGET = 1, 2
+#: The most rows of a tile: more would not fit in registers.
+_TILE = 16
+#: Tables of about this many rows stay in L1 beside the data.
+_TABLE_ROWS = 128
+#: A run this long fills cache lines, wherever it starts, well enough to be copied directly.
+_LONG_RUN_BYTES = 256
+
+
+def copy(machine: Machine, axes: Sequence[Axis], refs: list[Ref], threads: int) -> Op:
+    """Copy a tensor of any size from `refs[0]` to `refs[1]`."""
+    axes = fuse(axes, TARGET)
+    size = extent(axes)
+    chunks = [1] * len(axes)
+    limit = min(
+        machine.block // P["copydiv"], max(size // (2 * threads), 1) if threads > 1 else size
+    )
+    units = [machine.lanes if nearest(axis) == 1 else 1 for axis in axes]
+    extents, distances = [axis[0] for axis in axes], [nearest(axis) for axis in axes]
+    grow(chunks, range(len(axes)), extents, distances, limit, units)
+    long_runs = axes and axes[0][1:] == (1, 1) and axes[0][0] * machine.item >= _LONG_RUN_BYTES
+    body = copy_block if long_runs or size <= P["direct"] * machine.block else _staged_block
+    return machine.loop(axes, chunks, refs, lambda block, at: body(machine, block, at), threads)
+
+
+P = {"copydiv": 2, "direct": 1}
+
+
+def _staged_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref]) -> Op:
+    """Transpose into scratch memory and copy that out, so that memory sees long runs both ways."""
+    inward, outward, stride = [], [], 1
+    follows = 1
+    for count, source, target in sorted(axes, key=lambda axis: abs(axis[TARGET])):
+        if target != follows and stride * machine.item % 1024 == 0:
+            stride += machine.lanes
+        inward.append((count, source, stride))
+        outward.append((count, stride, target))
+        stride, follows = stride * count, target * count
+    with machine.scratch(stride) as buffer:
+        first = copy_block(machine, inward, [refs[0], buffer])
+        return sequence([first, copy_block(machine, outward, [buffer, refs[1]], TARGET)])
+
+
+def copy_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: int = SOURCE) -> Op:
+    """Copy a block that fits in cache, in the stride order of the tensor `walk`."""
+    item = machine.item
+    axes = [(n, source * item, target * item) for n, source, target in fuse(axes, TARGET)]
+    if axes and axes[0][1:] == (item, item):
+        run = axes.pop(0)[0] * item
+        if run >= machine.vector_bytes or run & (run - 1):
+            width = min(machine.vector_bytes, _floor_power(run))
+            starts = _starts(run, width)[:, None].repeat(2, 1)
+            return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk)
+        item = run
+    reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
+    widest = min(_TILE, machine.vector_bytes // item)
+    tables = _vectors(reads, TARGET, widest), _vectors(writes, SOURCE, widest)
+    return _op(item, refs, *tables, rest, walk)
+
+
+def tile_axes(
+    axes: Sequence[Axis], item: int, vector_bytes: int
+) -> tuple[list[Axis], list[Axis], list[Axis]]:
+    """Share out axes, with strides in bytes: a run of the target, one of the source, the rest."""
+    widest = min(_TILE, vector_bytes // item)
+    options = []
+    for first, second in ((TARGET, SOURCE), (SOURCE, TARGET)):
+        rest = list(axes)
+        runs = {first: _take_run(rest, first, item, widest)}
+        runs[second] = _take_run(rest, second, item, widest)
+        moves = sum([_vector_count(extent(run), widest) / extent(run) for run in runs.values()])
+        options.append((moves, runs[TARGET], runs[SOURCE], rest))
+        if moves * widest <= 2.4:
+            break
+    return min(options, key=lambda option: option[0])[1:]
+
+
+def _take_run(axes: list[Axis], tensor: int, item: int, widest: int) -> list[Axis]:
+    """Move out of `axes` the first few that are contiguous in `tensor`: enough to fill vectors."""
+    run, length = [], 1
+    while length < widest or _vector_count(length, widest) * widest > 1.25 * length:
+        axis = next((axis for axis in axes if axis[tensor] == length * item), None)
+        if axis is None:
+            break
+        axes.remove(axis)
+        run.append(axis)
+        length *= axis[0]
+    return run
+
+
+def _vectors(run: list[Axis], tensor: int, widest: int) -> Table:
+    """For each vector of a run of `tensor`: its offset, then its items' in the other tensor."""
+    table = offsets(run, 2)
+    width = min(widest, _floor_power(len(table)))
+    starts = _starts(len(table), width)[:, None]
+    return np.hstack([table[starts, tensor - 1], table[starts + np.arange(width), 2 - tensor]])
+
+
+def _op(item: int, refs: list[Ref], reads: Table, writes: Table, rest: list[Axis], walk: int) -> Op:
+    """Spread the remaining axes over the kernel's innermost and outermost loops."""
+    rest = sorted(rest, key=lambda axis: abs(axis[walk]))
+    inner, count = 0, len(writes)
+    while inner < len(rest) and (count < 8 or count * rest[inner][0] <= _TABLE_ROWS):
+        count *= rest[inner][0]
+        inner += 1
+    if inner:
+        columns = [0] + [1] * (writes.shape[1] - 1)
+        writes = (offsets(rest[:inner], 2)[:, None, columns] + writes).reshape(-1, len(columns))
+    return transpose(item, refs, offsets(rest[inner:], 2), reads, writes)
+
+
+def _starts(length: int, width: int) -> Table:
+    starts = np.arange(0, length, width)
+    starts[-1] = length - width
+    return starts
+
+
+def _floor_power(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
+
+
+def _vector_count(length: int, widest: int) -> int:
+    return -(-length // min(widest, _floor_power(length)))

@@ -1,0 +1,70 @@
+"""Chooses how one step runs, and builds its op."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from strided_einsum_kernels.cpu import scalar
+from strided_einsum_kernels.cpu.ops import Op, Ref
+
+from ...job import StepReport
+from ...model.cpu import STEP_SECONDS, step_seconds
+from ...planning.axes import Axis, Roles, extent, fuse, roles
+from ...program import Step
+from .blocks import Machine
+from .contraction import Contraction
+from .copying import copy
+from .strategy import BATCH, K, M, choose
+
+#: Up to this many multiplications, planning a step costs more than a hundred runs of it gain.
+TINY = 2048
+#: The least work that repays one more thread.
+SECONDS_PER_THREAD = 6e-6
+
+_KERNELS = {M: "gemm", BATCH: "batch-lane gemm", K: "dot"}
+
+
+def build(
+    machine: Machine,
+    step: Step,
+    sizes: Sequence[int] | Mapping[int, int],
+    refs: list[Ref],
+    threads: int,
+) -> tuple[Op, StepReport]:
+    """The op for `step`, whose inputs and target are at `refs`, on at most `threads` threads."""
+    axes, inputs = roles(step, sizes), len(step.inputs)
+    batch, m, n, k = shape = [extent(group) for group in axes]
+    elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
+    moves = inputs == 1 and k == 1 and not step.accumulate
+    if batch * m * n * k <= TINY and max(k, elements[2]) <= scalar.MAX_POINTS and not moves:
+        kept, three = [*axes.batch, *axes.m, *axes.n], [refs[0], *refs[-2:]]
+        op = scalar.contract(machine.dtype, inputs, three, step.accumulate, kept, axes.k)
+        return op, StepReport(batch, m, n, k, "scalar", 0, STEP_SECONDS + batch * m * n * k * 3e-10)
+
+    work = batch * m * n * k, sum(elements), machine.dtype
+    threads = useful_threads(step_seconds(*work), threads)
+    if moves:
+        op = copy(machine, [(size, a, c) for size, a, _, c in axes.m], refs, threads)
+        kernel, copied = "copy", m
+    else:
+        strategy = choose(machine, axes, inputs)
+        contraction = Contraction(machine, strategy, inputs, threads)
+        op = contraction.op([refs[0], *refs[-2:]], step.accumulate)
+        a, b, c = contraction.packs
+        packs = (b, a, c) if strategy.swapped else (a, b, c)
+        kernel = "reduce" if inputs == 1 else _KERNELS[strategy.role]
+        if any(packs):
+            kernel += ", packs " + "".join([name for name, on in zip("ABC", packs) if on])
+        copied = sum([size for size, on in zip(elements, packs) if on])
+    return op, StepReport(*shape, kernel, copied * machine.item, step_seconds(*work, threads))
+
+
+def useful_threads(seconds: float, threads: int) -> int:
+    return max(1, min(threads, int(seconds / SECONDS_PER_THREAD)))
+
+
+def reduce_partials(
+    machine: Machine, kept: list[Axis], copies: Axis, source: Ref, target: Ref, accumulate: bool
+) -> Op:
+    strategy = choose(machine, Roles([], fuse(kept, 3), [], [copies]), 1)
+    return Contraction(machine, strategy, 1, 1).op([source, source, target], accumulate)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .cache import CALLS, plan_call, scalar_key
+from .backends import workspace
+from .cache import CALLS, clear, plan_call, scalar_key
 from .calls import c_strides
 from .equation import split_arguments
 from .job import Array
@@ -169,6 +170,12 @@ def permute(
             order = [*order, a.ndim]
     einsum(source, range(len(order)), order, out=target, threads=threads)
     return out
+
+
+def release_memory() -> None:
+    """Forget every plan, and free the memory that is kept for intermediates between calls."""
+    clear()
+    workspace.release()
 
 
 def _numeric(dtype: np.dtype[Any]) -> bool:

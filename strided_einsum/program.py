@@ -33,8 +33,9 @@ class Program:
     """Steps in a runnable order.
 
     Buffers `0 .. operands-1` are the operands and buffer `operands` is the result, which the last
-    step writes. Each later buffer is a dense intermediate, written by one step and read by one.
-    A backend places those in its arena once it has scheduled the steps.
+    step writes. Each later buffer is a dense intermediate, which a backend places in its arena once
+    it has scheduled the steps. No buffer is written by two steps. In a backward pass several steps
+    may read an intermediate, and steps may write operands: those are further results.
     """
 
     steps: tuple[Step, ...]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -33,22 +34,30 @@ def cache_folder() -> Path:
 def load(function: Function) -> int:
     """The address of `function`'s machine code, which stays loaded for good."""
     text = function.text()
-    key = sha256(f"{llvm.llvm_version_info}{host()}{text}".encode()).hexdigest()[:32]
+    return load_module(function.name, text, lambda: text)
+
+
+def load_module(name: str, identity: str, make_ir: Callable[[], str]) -> int:
+    """The address of the function `name` in a module of IR, which is made only if not cached.
+
+    `identity` must change whenever the IR would.
+    """
+    key = sha256(f"{llvm.llvm_version_info}{host()}{identity}".encode()).hexdigest()[:32]
+    path = cache_folder() / f"{name}-{key}.o"
+    code = _read(path)
+    text = make_ir() if code is None else ""
     with _lock:
         machine, engine = _engine()
-        if address := engine.get_function_address(function.name):
-            return int(address)
-        path = cache_folder() / f"{function.name}-{key}.o"
-        code = _read(path)
-        if code is None:
-            module = llvm.parse_assembly(text, llvm.create_context())
-            module.triple, module.data_layout = host().triple, str(machine.target_data)
-            module.verify()
-            code = machine.emit_object(module)
-            _write(path, code)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return int(engine.get_function_address(function.name))
+        if not engine.get_function_address(name):
+            if code is None:
+                module = llvm.parse_assembly(text, llvm.create_context())
+                module.triple, module.data_layout = host().triple, str(machine.target_data)
+                module.verify()
+                code = machine.emit_object(module)
+                _write(path, code)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+        return int(engine.get_function_address(name))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Runs a program on compiled kernels, as nested loops over cache-sized blocks."""
 
-from .runner import CpuRunner as compile_job
+from .runner import CpuRunner as compile_program
+from .runner import compile_job, lower_job
 
-__all__ = ["compile_job"]
+__all__ = ["compile_job", "compile_program", "lower_job"]

@@ -93,7 +93,7 @@ class _Fused:
             sizes[label] = axis[0]
         elements = {b: math.prod([sizes[c] for c in x.strides]) for b, x in self._inside.items()}
         offsets, size_bytes = _place(self._machine, [[step] for step in self._steps], elements)
-        at = {view.buffer: ref for view, ref in zip(self.outside, refs)}
+        outside = iter(refs)
 
         def shrink(view: View) -> View:
             strides = view.strides
@@ -103,10 +103,10 @@ class _Fused:
 
         built = []
         with self._machine.scratch(-(-size_bytes // self._machine.item)) as (slot, start):
-            at.update({buffer: (slot, start + offset) for buffer, offset in offsets.items()})
+            inside = {buffer: (slot, start + offset) for buffer, offset in offsets.items()}
             for step in self._steps:
                 block = Step(tuple(map(shrink, step.inputs)), shrink(step.target), step.accumulate)
-                places = [at[view.buffer] for view in (*step.inputs, step.target)]
+                places = [inside.get(x.buffer) or next(outside) for x in (*step.inputs, step.target)]
                 built.append(build(self._machine, block, sizes, places, 1))
         self.reports = self.reports or [report for _, report in built]
         return sequence([op for op, _ in built])

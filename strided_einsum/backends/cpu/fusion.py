@@ -7,6 +7,7 @@ on that block. The price is that an operand without those labels is read again f
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,12 +37,13 @@ def fuse_steps(machine: Machine, program: Program, threads: int) -> list[Group]:
     """Every step in one group, in a runnable order. The largest intermediates are hidden first."""
     steps, sizes = program.steps, program.sizes
     writer = {step.target.buffer: i for i, step in enumerate(steps)}
+    readers = Counter(view.buffer for step in steps for view in step.inputs)
     large = machine.block // 2
     edges = [
         (program.intermediates[view.buffer], writer[view.buffer], i)
         for i, step in enumerate(steps)
         for view in step.inputs
-        if program.intermediates.get(view.buffer, 0) >= large
+        if program.intermediates.get(view.buffer, 0) >= large and readers[view.buffer] == 1
     ]
     owner: dict[int, Group] = {}
     for i in {i for edge in edges for i in edge[1:]}:

@@ -13,7 +13,8 @@ from strided_einsum_kernels.cpu.pool import MAX_THREADS, POOL_OF_WORKERS
 from ...job import Array, Job, StepReport
 from ...libraries import library
 from ...planning.lowering import lower
-from . import workspace
+from ...program import Program
+from .. import workspace
 from .assembly import OPERANDS, assemble
 from .blocks import Machine
 from .layout import Layouts
@@ -21,13 +22,21 @@ from .layout import Layouts
 _PAGE_BYTES = 4096
 
 
-class CpuRunner:
-    """See `Runner`."""
+def compile_job(job: Job) -> CpuRunner:
+    return CpuRunner(lower_job(job), job)
 
-    def __init__(self, job: Job) -> None:
+
+def lower_job(job: Job) -> Program:
+    """The program for `job`, with intermediates laid out for this machine's vectors."""
+    return lower(job, Layouts(Machine(job.dtype), job.tree.network.sizes))
+
+
+class CpuRunner:
+    """A `Runner` for `program`. The job supplies the dtype, the threads and the result's shape."""
+
+    def __init__(self, program: Program, job: Job) -> None:
         network = job.tree.network
         machine = Machine(job.dtype)
-        program = lower(job, Layouts(machine, network.sizes))
         threads = min(job.threads, MAX_THREADS)
         self._op, arena_bytes, self._reports = assemble(machine, program, threads)
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])

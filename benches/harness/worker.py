@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import warnings
 from typing import Any
+from unittest import mock
 
 from .cases import Case
 from .measure import Run, measure
@@ -45,11 +46,13 @@ class Worker:
         return run
 
     def _start(self, threads: int) -> None:
-        os.environ.update({f"{name}_NUM_THREADS": str(threads) for name in THREAD_VARIABLES})
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(far_end,))
-        self._process.start()
+        # Libraries read these as they load, so the process has to inherit them.
+        limits = {f"{name}_NUM_THREADS": str(threads) for name in THREAD_VARIABLES}
+        with mock.patch.dict(os.environ, limits):
+            self._process.start()
         far_end.close()
 
     def close(self) -> None:

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
+import strided_einsum as se
+
 from .cases import Case
-from .engines import ENGINES, YARDSTICKS
+from .engines import ENGINES, YARDSTICKS, is_ours
 
 #: What one measurement found; saved as JSON.
 Run = dict[str, Any]
@@ -51,7 +53,11 @@ def measure(
         run["fingerprint"] = fingerprint(result, case)
     del result
 
+    if is_ours(engine):
+        se.release_memory()  # so that the workspace kept between calls is counted
     peak_bytes = _watch_memory(case.device)
+    if is_ours(engine):
+        call()
     foreign_load = _watch_load()
     times = _timings(call, budget, best, batch=case.device == "cpu")
     run |= {"seconds": statistics.median(times), "calls": len(times)}

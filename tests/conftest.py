@@ -1,8 +1,12 @@
+import os
 import zlib
 
 import numpy as np
 import pytest
-from support.libraries import torch
+from support.libraries import DEVICE, torch
+
+if torch is not None and DEVICE.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
 @pytest.fixture

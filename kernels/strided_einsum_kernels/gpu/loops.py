@@ -1,0 +1,167 @@
+"""The kernels without matrix instructions: `C = sum over k of the product of the inputs`.
+
+`direct` gives each lane its own results, for copies, elementwise products and short sums.
+`reduce` spreads long sums over lanes and programs. C must not overlap an input.
+"""
+
+import triton
+import triton.language as tl
+
+from .plan import (
+    CHAIN,
+    HEADER,
+    INPUTS,
+    PER_TENSOR,
+    SLICE_BLOCKS,
+    SLICE_STRIDE,
+    WORKERS,
+    K,
+    M,
+    N,
+    await_inputs,
+    entry,
+    extent,
+    find_buffer,
+    find_record,
+    grid,
+    load,
+    locate,
+    store,
+)
+
+
+@triton.jit
+def direct(plan, start, mapped, buffers, S: tl.constexpr):
+    """Results are indexed by the M group, along which C is written.
+
+    With `block_n > 1` they are indexed by the N group too. An input that runs fastest along N is
+    then read in its own order and transposed on chip: with one input, that is the permutation
+    copy. K has a low table only.
+    """
+    plan = plan.to(tl.pointer_type(S.index))
+    record, program = find_record(plan, start, mapped, S)
+    if S.mixed:
+        for link in range(tl.load(record + CHAIN)):
+            _direct_tile(
+                plan, record + link * (HEADER + (S.inputs + 1) * PER_TENSOR), program, buffers, S
+            )
+            tl.debug_barrier()  # the next step reads what other lanes wrote
+    else:
+        _direct_tile(plan, record, program, buffers, S)
+
+
+@triton.jit
+def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
+    first_m = tile * S.block_m
+    first_n = tile * 0
+    if S.block_n > 1:
+        tiles_n = tl.cdiv(extent(record, N), S.block_n)
+        first_m = tile // tiles_n * S.block_m
+        first_n = tile % tiles_n * S.block_n
+    inputs = ()
+    for i in tl.static_range(tl.constexpr(S.inputs)):
+        offsets, mask = _offsets(plan, record, first_m, first_n, i, S)
+        pointer = find_buffer(record, buffers, i, S)
+        inputs = inputs + (pointer, offsets, mask, plan + entry(record, i, K))
+    target = find_buffer(record, buffers, S.inputs, S)
+    target_offsets, target_mask = _offsets(plan, record, first_m, first_n, S.inputs, S)
+    count = tl.load(record + INPUTS)
+    depth = extent(record, K)
+    await_inputs(S)
+    real, imag = _terms(inputs, count, 0, depth, S)
+    if S.loops:
+        for k in range(S.unroll, depth, S.unroll):
+            more_real, more_imag = _terms(inputs, count, k, depth, S)
+            real += more_real
+            imag += more_imag
+    store(target, target_offsets, target_mask, real, imag, S.inputs, 1, S)
+
+
+@triton.jit
+def _terms(inputs, count, first, depth, S: tl.constexpr):
+    """The sum of `unroll` terms, from term `first` on."""
+    for j in tl.static_range(tl.constexpr(S.unroll)):
+        for i in tl.static_range(tl.constexpr(S.inputs)):
+            offsets, mask = inputs[4 * i + 1], inputs[4 * i + 2]
+            if S.loops:
+                mask &= tl.zeros_like(offsets) + (first + j) < depth
+            if S.loops or j > 0:
+                k = tl.minimum(first + j, depth - 1)
+                offsets += tl.load(inputs[4 * i + 3] + k) * S.tensors[i].vector
+            x, y = _factor(inputs[4 * i], offsets, mask, i, S)
+            if i == 0:
+                real, imag = x, y
+            else:
+                x, y = _multiply(real, imag, x, y, S)
+                real = tl.where(i < count, x, real) if S.mixed else x
+                imag = tl.where(i < count, y, imag) if S.mixed else y
+        if j == 0:
+            sum_real, sum_imag = real, imag
+        else:
+            sum_real, sum_imag = sum_real + real, sum_imag + imag
+    return sum_real, sum_imag
+
+
+@triton.jit
+def reduce(plan, start, mapped, buffers, S: tl.constexpr):
+    """Results are indexed by the M group. Each slice of K writes a partial sum of its own."""
+    plan = plan.to(tl.pointer_type(S.index))
+    record, program = find_record(plan, start, mapped, S)
+    workers = tl.load(record + WORKERS)
+    first_m = program % workers * S.block_m
+    split = program // workers
+    blocks = tl.load(record + SLICE_BLOCKS)
+    first_k = split * blocks * S.block_n
+    blocks = tl.minimum(blocks, tl.cdiv(extent(record, K) - first_k, S.block_n))
+    lanes = tl.arange(0, S.block_m)
+    inputs = ()
+    for i in tl.static_range(tl.constexpr(S.inputs)):
+        rows, has_rows = locate(plan, record, first_m, lanes, i, M, S)
+        inputs = inputs + (find_buffer(record, buffers, i, S), rows, has_rows)
+    target = find_buffer(record, buffers, S.inputs, S)
+    results, has_results = locate(plan, record, first_m, lanes, S.inputs, M, S)
+    await_inputs(S)
+    TERMS: tl.constexpr = S.block_n
+    sum_real = tl.zeros((TERMS, lanes.shape[0]), S.source.summed)
+    sum_imag = sum_real
+    for block in range(blocks):
+        k = first_k + block * S.block_n
+        for i in tl.static_range(tl.constexpr(S.inputs)):
+            terms, has_terms = locate(plan, record, k, tl.arange(0, S.block_n), i, K, S)
+            offsets, mask = grid(terms, has_terms, inputs[3 * i + 1], inputs[3 * i + 2])
+            x, y = _factor(inputs[3 * i], offsets, mask, i, S)
+            if i == 0:
+                real, imag = x, y
+            else:
+                real, imag = _multiply(real, imag, x, y, S)
+        sum_real += real
+        sum_imag += imag
+    results += split * tl.load(record + SLICE_STRIDE) * S.tensors[S.inputs].vector
+    store(target, results, has_results, tl.sum(sum_real, 0), tl.sum(sum_imag, 0), S.inputs, 0, S)
+
+
+@triton.jit
+def _offsets(plan, record, first_m, first_n, TENSOR: tl.constexpr, S: tl.constexpr):
+    offsets, mask = locate(plan, record, first_m, tl.arange(0, S.block_m), TENSOR, M, S)
+    if S.block_n > 1:
+        rows, has_rows = locate(plan, record, first_n, tl.arange(0, S.block_n), TENSOR, N, S)
+        return grid(rows, has_rows, offsets, mask)
+    else:
+        return offsets, mask
+
+
+@triton.jit
+def _factor(pointer, offsets, mask, TENSOR: tl.constexpr, S: tl.constexpr):
+    """An input's tile, in the type of the sums. M is its last axis."""
+    real, imag = load(pointer, offsets, mask, TENSOR, 1 if S.tensors[TENSOR].fast == M else 0, S)
+    return real.to(S.source.summed), imag.to(S.source.summed)
+
+
+@triton.jit
+def _multiply(a, b, c, d, S: tl.constexpr):
+    """`(a + bi) * (c + di)`, or `a * c` twice."""
+    if S.source.is_complex:
+        return a * c - b * d, a * d + b * c
+    else:
+        product = a * c
+        return product, product

@@ -1,0 +1,100 @@
+"""Everything that a kernel knows at compile time. Two launches with equal specs share a binary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+
+@dataclass(frozen=True)
+class Element:
+    """How a dtype is stored and in what it is summed."""
+
+    stored: tl.dtype  # what pointers point to
+    part: tl.dtype  # of the value, or of its real and imaginary parts
+    summed: tl.dtype
+    words: int = 1  # stored values in an element
+    is_complex: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.stored.primitive_bitwidth) // 8 * self.words
+
+
+def _real(dtype: tl.dtype, summed: tl.dtype) -> Element:
+    return Element(dtype, dtype, summed)
+
+
+ELEMENTS = {
+    "bool": Element(tl.int8, tl.int1, tl.int32),
+    # Wrapping sums and products do not depend on the sign.
+    **{
+        f"{sign}int{bits}": _real(getattr(tl, f"int{bits}"), tl.int64 if bits > 32 else tl.int32)
+        for sign in ("", "u")
+        for bits in (8, 16, 32, 64)
+    },
+    "float16": _real(tl.float16, tl.float32),
+    "bfloat16": _real(tl.bfloat16, tl.float32),
+    "float32": _real(tl.float32, tl.float32),
+    "float64": _real(tl.float64, tl.float64),
+    "complex64": Element(tl.int64, tl.float32, tl.float32, is_complex=True),
+    "complex128": Element(tl.float64, tl.float64, tl.float64, words=2, is_complex=True),
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a kernel finds one tensor's elements.
+
+    `modes` has an entry for each group of axes: "none" where the tensor does not move, "unit" for
+    a stride of 1, "stride" for any other single stride, and "table". Neighbouring lanes run along
+    group `fast`, in aligned runs of `vector` consecutive elements.
+    """
+
+    element: Element
+    modes: tuple[str, ...]
+    fast: int
+    vector: int = 1
+    described: bool = False  # moved through a tensor descriptor rather than pointers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """What all kernels share. `tensors` are the inputs and then the target."""
+
+    tensors: tuple[Access, ...]
+    accumulate: bool = False  # add to the target
+    index: tl.dtype = tl.int32  # of the plan's entries and of element offsets
+    indirect: bool = False  # buffers are found in a table of addresses, and steps share a launch
+    overlapped: bool = False  # may start before the previous kernel ends (sm_90's PDL)
+
+    @property
+    def source(self) -> Element:
+        return self.tensors[0].element
+
+    @property
+    def target(self) -> Element:
+        return self.tensors[-1].element
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmSpec(Spec):
+    block_m: int
+    block_n: int
+    block_k: int
+    math: str  # `tl.dot`'s input precision, or "float64" to widen the inputs
+    fold: int = 1  # rows of a tile that run along the FOLD group
+    group_m: int = 8  # row tiles that are swept together across the columns
+    dies: int = 1
+    persistent: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSpec(Spec):
+    inputs: int
+    block_m: int
+    block_n: int = 1  # `direct`: rows of a transposing tile. `reduce`: terms taken at once
+    unroll: int = 1  # terms of the sum in straight-line code
+    loops: bool = False  # whether the sum may have another number of terms than `unroll`
+    mixed: bool = False  # steps may have fewer inputs, and may be chained in one program

@@ -1,0 +1,101 @@
+"""Writes tasks into the plan, in the format that `strided_einsum_kernels.gpu.plan` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from strided_einsum_kernels.gpu import plan
+
+from ...planning.axes import Axis, extent, offsets
+from .tasks import Task, cut
+
+_HEADER, _PER_TENSOR = plan.HEADER.value, plan.PER_TENSOR.value
+
+#: A high table may have about this many entries; then the period grows instead.
+_HIGH_ENTRIES = 1 << 17
+
+
+class Place(NamedTuple):
+    """Where a buffer starts: `offset_bytes` after the address in `slot`."""
+
+    slot: int
+    offset_bytes: int
+
+
+class PlanWriter:
+    """Collects records and tables. Equal tables are stored once."""
+
+    def __init__(self, places: Mapping[int, Place]) -> None:
+        self._places = places
+        self._parts: list[NDArray[np.int64]] = []
+        self._length = 0
+        self._tables: dict[bytes, int] = {}
+
+    def add_launch(self, chains: Sequence[Sequence[Task]]) -> int:
+        """The position of the only chain's records, or of the list of each program's chain."""
+        starts, first_program = [], 0
+        for chain in chains:
+            records = [self._record(task, first_program, len(chain)) for task in chain]
+            starts.append(self._append([entry for record in records for entry in record]))
+            first_program += chain[0].programs
+        if len(chains) == 1:
+            return starts[0]
+        return self._append(np.repeat(starts, [chain[0].programs for chain in chains]))
+
+    def finish(self, dtype: Any) -> NDArray[Any]:
+        """The plan, padded to whole 64-bit words."""
+        self._append([0] * (2 + self._length % 2))
+        return np.concatenate(self._parts, dtype=dtype, casting="unsafe")
+
+    def _append(self, entries: ArrayLike) -> int:
+        self._parts.append(np.asarray(entries, np.int64))
+        self._length += len(self._parts[-1])
+        return self._length - len(self._parts[-1])
+
+    def _table(self, entries: NDArray[np.int64]) -> int:
+        key = entries.tobytes()
+        if key not in self._tables:
+            self._tables[key] = self._append(entries)
+        return self._tables[key]
+
+    def _record(self, task: Task, first_program: int, chain: int) -> list[int]:
+        record = [0] * (_HEADER + _PER_TENSOR * len(task.buffers))
+        record[plan.FIRST_PROGRAM.value], record[plan.CHAIN.value] = first_program, chain
+        for position, value in task.scalars.items():
+            record[position] = value
+        for i, buffer in enumerate(task.buffers):
+            slot, offset_bytes = self._places[buffer]
+            at = _HEADER + _PER_TENSOR * i
+            record[at : at + 2] = slot, offset_bytes // plan.OFFSET_BYTES.value
+        for group in range(plan.GROUPS):
+            axes = task.groups.get(group, ())
+            period, entries = self._group(task, group, axes)
+            record[2 * group : 2 * group + 2] = extent(axes), period
+            for i, pair in enumerate(entries):
+                at = _HEADER + _PER_TENSOR * i + 2 + 2 * group
+                record[at : at + 2] = pair
+        return record
+
+    def _group(
+        self, task: Task, group: int, axes: Sequence[Axis]
+    ) -> tuple[int, list[tuple[int, int]]]:
+        """The period of a group's tables, and each tensor's stride or table positions."""
+        tensors = task.spec.tensors
+        entries = [(axes[0][i + 1] // x.vector if axes else 0, 0) for i, x in enumerate(tensors)]
+        tabled = [i for i, x in enumerate(tensors) if x.modes[group] == "table"]
+        if not tabled:
+            return 1, entries
+        runs = {i: tensors[i].vector if tensors[i].fast == group else 1 for i in tabled}
+        block = task.blocks[group]
+        points = max(block, extent(axes) // _HIGH_ENTRIES)
+        inner, outer = cut(axes, points, multiple=max(runs.values()), pad=True)
+        low, high = offsets(inner, len(tensors)), offsets(outer, len(tensors))
+        # A tile that hangs over the end, and the block of K after it, look past the last entry.
+        high = np.concatenate([high, np.zeros((2, len(tensors)), np.int64)])
+        for i, run in runs.items():
+            vector = tensors[i].vector
+            entries[i] = self._table(low[::run, i] // vector), self._table(high[:, i] // vector)
+        return max(len(low), block), entries

@@ -1,0 +1,80 @@
+"""The runner of a GPU job: plans it, and picks the schedule that suits each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from ...job import ITEM_BYTES, Job, StepReport
+from ...model.gpu.hardware import Gpu
+from ...program import Program
+from .loaded import Loaded
+from .schedule import Schedule, schedule
+from .steps import fuse_products, plan_step
+from .streams import streams
+from .tasks import Setting
+
+#: With more steps than this, the small ones use general kernels and the launches form a graph.
+_FEW_STEPS = 3
+
+_address = torch.Tensor.data_ptr
+
+
+class GpuRunner:
+    """A job on one GPU. Kernels are compiled at the first call, and no memory is kept between."""
+
+    def __init__(self, program: Program, job: Job, gpu: Gpu) -> None:
+        self._job, self._gpu = job, gpu
+        self._program, self._steps = program, fuse_products(program, fuse_gemms=job.gemm == "auto")
+        self._device, self._dtype = torch.device(job.device), getattr(torch, job.dtype)
+        self._shape = job.tree.network.result_shape
+        self._streams = streams(self._device)
+        self._may_round = job.dtype in ("float32", "complex64")
+        self._schedules: dict[tuple[bool, bool], Schedule] = {}
+        self._loaded: dict[tuple[bool, bool], Loaded] = {}
+        self._reports: list[StepReport] = []
+        self.workspace_bytes = self.schedule(True, self._tf32()).arena_bytes
+        self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
+
+    def report(self) -> list[StepReport]:
+        return self._reports
+
+    def schedule(self, aligned: bool = True, tf32: bool = False) -> Schedule:
+        """The launches for buffers that are all 16-byte aligned or not, with or without TF32."""
+        if (aligned, tf32) not in self._schedules:
+            job, program = self._job, self._program
+            sizes = {b: size * ITEM_BYTES[job.dtype] for b, size in program.intermediates.items()}
+            many = len(self._steps) > _FEW_STEPS
+            setting = Setting(self._gpu, job.dtype, aligned, tf32, job.gemm, many, sizes)
+            planned = [plan_step(setting, step, program.sizes) for step in self._steps]
+            self._reports = self._reports or [report for _, report in planned]
+            tasks = [task for tasks, _ in planned for task in tasks]
+            self._schedules[aligned, tf32] = schedule(setting, tasks, program.operands)
+        return self._schedules[aligned, tf32]
+
+    def _tf32(self) -> bool:
+        return self._may_round and self._streams.allows_tf32()
+
+    def __call__(self, operands: Sequence[torch.Tensor], out: Any = None) -> torch.Tensor:
+        streams = self._streams
+        if not streams.is_current():
+            with streams.made_current():
+                return self(operands, out)
+        if out is None:
+            strides = self._program.result_strides
+            out = torch.empty_strided(self._shape, strides, dtype=self._dtype, device=self._device)
+        tensors = [*operands, out]
+        addresses = list(map(_address, tensors))
+        key = not reduce(or_, addresses) & 15, self._may_round and streams.allows_tf32()
+        capturing = streams.is_capturing()
+        loaded = self._loaded.get(key)
+        if loaded is None:
+            loaded = Loaded(self.schedule(*key), self._device, capturing)
+            if not capturing:  # a plan written during a capture exists only in its replays
+                self._loaded[key] = loaded
+        loaded.run(tensors, addresses, capturing)
+        return out

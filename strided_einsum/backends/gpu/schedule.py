@@ -1,0 +1,157 @@
+"""Orders tasks into launches, places their buffers, and writes the plan that the kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton.language as tl
+from numpy.typing import NDArray
+from strided_einsum_kernels.gpu.specs import Spec
+
+from ...planning.arena import Lifetime, place
+from .encode import Place, PlanWriter
+from .tasks import COMMON_SECONDS, Setting, Task
+
+#: Steps with larger results run one at a time in the program's order, which keeps memory low.
+_LARGE_BYTES = 8 << 20
+
+#: Fewer launches than this are cheaper for the host one by one than as a graph.
+_GRAPH_LAUNCHES = 3
+
+#: 32-bit offsets leave room for tiles that hang over an edge.
+_NARROW = (1 << 31) - (1 << 22)
+
+
+class Variant(NamedTuple):
+    """What tells one binary from another."""
+
+    kernel: str
+    spec: Spec
+    options: tuple[tuple[str, Any], ...]
+    small: tuple[bool, ...] = ()  # for each pointer, whether all its offsets are under 2 GiB
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. An indirect one finds its buffers in the table of addresses."""
+
+    variant: Variant
+    programs: int
+    start: int  # in the plan: the record, or with `mapped`, the list of each program's record
+    mapped: bool
+    places: tuple[Place, ...]
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Slots `0 .. operands-1` hold the operands' addresses, then come the result and the arena."""
+
+    launches: tuple[Launch, ...]
+    plan: NDArray[np.integer[Any]]
+    arena_bytes: int
+
+
+def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule:
+    """Run independent tasks of one variant in one launch, and chains of tiny ones in one program."""
+    levels = _join_tiny_levels(_levels(tasks, setting.buffer_bytes))
+    places, arena_bytes = _places(levels, setting.buffer_bytes, operands)
+    indirect = setting.many_steps and len(tasks) >= _GRAPH_LAUNCHES
+    wide = arena_bytes >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
+    writer = PlanWriter(places)
+    launches = []
+    for level in levels:
+        shared: dict[Any, list[list[Task]]] = {}
+        for i, chain in enumerate(level):
+            variant = _variant(setting, chain[0], indirect, wide)
+            shared.setdefault((variant, variant.spec.indirect or -1 - i), []).append(chain)
+        for (variant, _), chains in shared.items():
+            start = 0 if variant.kernel == "vendor" else writer.add_launch(chains)
+            programs = sum([chain[0].programs for chain in chains])
+            members = tuple([task for chain in chains for task in chain])
+            where = tuple([places[buffer] for buffer in members[0].buffers])
+            launches.append(Launch(variant, programs, start, len(chains) > 1, where, members))
+    return Schedule(tuple(launches), writer.finish(np.int64 if wide else np.int32), arena_bytes)
+
+
+def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list[Task]]:
+    """Each task as early as its inputs allow."""
+    levels: list[list[Task]] = []
+    ready: dict[int, int] = {}
+    after_large = 0
+    for task in tasks:
+        level = max([ready.get(buffer, 0) for buffer in task.buffers[:-1]])
+        if buffer_bytes.get(task.buffers[-1], 0) > _LARGE_BYTES:
+            level = max(level, after_large)
+            after_large = level + 1
+        ready[task.buffers[-1]] = level + 1
+        if level == len(levels):
+            levels.append([])
+        levels[level].append(task)
+    return levels
+
+
+def _join_tiny_levels(levels: list[list[Task]]) -> list[list[list[Task]]]:
+    """Levels of chains. A level of one-program tasks joins the one before if each extends a chain."""
+    joined: list[list[list[Task]]] = []
+    for level in levels:
+        writers = {x.buffers[-1]: chain for last in joined[-1:] for chain in last for x in chain}
+        feeds = [[writers[b] for b in {*task.buffers[:-1]} if b in writers] for task in level]
+        if all(
+            len(chains) == 1
+            and _is_link(task)
+            and _is_link(chains[0][0])
+            and task.spec == chains[0][0].spec
+            for task, chains in zip(level, feeds)
+        ):
+            for task, chains in zip(level, feeds):
+                chains[0].append(task)
+        else:
+            joined.append([[task] for task in level])
+    return joined
+
+
+def _is_link(task: Task) -> bool:
+    return task.programs == 1 and getattr(task.spec, "mixed", False)
+
+
+def _places(
+    levels: list[list[list[Task]]], buffer_bytes: Mapping[int, int], operands: int
+) -> tuple[dict[int, Place], int]:
+    lifetimes: dict[int, Lifetime] = {}
+    for time, level in enumerate(levels):
+        for buffer in [b for chain in level for task in chain for b in task.buffers]:
+            if buffer in buffer_bytes:
+                first = lifetimes[buffer].first if buffer in lifetimes else time
+                lifetimes[buffer] = Lifetime(first, time, buffer_bytes[buffer])
+    offsets, arena_bytes = place(lifetimes, 128)
+    places = {buffer: Place(buffer, 0) for buffer in range(operands + 1)}
+    return places | {b: Place(operands + 1, at) for b, at in offsets.items()}, arena_bytes
+
+
+def _is_wide(task: Task) -> bool:
+    """Whether an offset or an index may pass 32 bits."""
+    reach = max([task.reach(i) for i in range(len(task.buffers))])
+    points = max([np.prod([float(axis[0]) for axis in axes]) for axes in task.groups.values()])
+    return bool(max(reach * task.spec.source.words, points) >= _NARROW)
+
+
+def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Variant:
+    gpu, spec = setting.gpu, task.spec
+    if task.kernel == "vendor" or any(tensor.described for tensor in spec.tensors):
+        indirect = False
+    # AMD's buffer loads need a pointer that is an argument, which is worth a launch of its own.
+    if gpu.vendor == "amd" and task.seconds > COMMON_SECONDS:
+        indirect = False
+    index = tl.int64 if wide else tl.int32
+    spec = replace(spec, indirect=indirect, index=index, overlapped=gpu.hopper)
+    small: tuple[bool, ...] = ()
+    if gpu.vendor == "amd" and not indirect:
+        # The reach of the view counts, not that of its storage: a large arena keeps buffer loads.
+        small = tuple(
+            [task.reach(i) * x.element.size_bytes < _NARROW for i, x in enumerate(spec.tensors)]
+        )
+    return Variant(task.kernel, spec, task.options, small)

@@ -1,0 +1,143 @@
+"""From a job to tasks: lays out the intermediates, fuses chains, and picks each step's kernel."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from ...job import ITEM_BYTES, Job, StepReport
+from ...model.gpu.loops import LAUNCH_SECONDS
+from ...model.gpu.tiles import GEMM_DTYPES
+from ...planning.axes import extent
+from ...planning.lowering import Layout, lower
+from ...program import Program, Step, View
+from .loops import TINY_INPUTS, TINY_POINTS, Nest, plan_loops, total_seconds
+from .matrices import as_matrices, plan_gemm
+from .tasks import BATCH, K, M, N, Setting, Task
+
+#: Lanes that write side by side should fill whole sectors.
+_RUN = 16
+_MOST_INPUTS = 6
+
+
+def lower_job(job: Job) -> Program:
+    """The job's program, with intermediates laid out for the GPU's kernels."""
+    return lower(job, _layout(job))
+
+
+def _is_matrix_product(m: int, n: int, k: int) -> bool:
+    """Whether each batch entry has enough arithmetic for the matrix units to matter."""
+    return min(m, n) >= 4 and k >= 4 and m * n >= 128 and m * n * k >= 2048
+
+
+def _layout(job: Job) -> Layout:
+    """Labels that live longest run fastest, so a step reads plain matrices with K slowest.
+
+    A GEMM's batch labels go last, and its lanes get a run of one input's labels to write along.
+    """
+    tree, size = job.tree, job.tree.network.size
+    legs, count = tree.legs, len(tree.network.inputs)
+    batch_next: dict[frozenset[int], frozenset[int]] = {}
+    for node, (a, b) in enumerate(tree.merges, count):
+        shared = legs[a] & legs[b]
+        if batch := shared & legs[node]:
+            if _is_matrix_product(
+                size(legs[a] - shared), size(legs[b] - shared), size(shared - batch)
+            ):
+                batch_next[legs[a]] = batch_next[legs[b]] = batch
+
+    def layout(
+        inputs: tuple[View, ...], labels: list[int], summed: frozenset[int]
+    ) -> Sequence[int]:
+        kept = frozenset(labels)
+        slow = batch_next.get(kept, frozenset())
+        a, b = inputs[0].strides.keys(), inputs[-1].strides.keys()
+        is_gemm = _is_matrix_product(size(a - b), size(b - a), size(a - kept))
+        if is_gemm:
+            slow |= a & b & kept
+        labels = sorted(labels, key=slow.__contains__)
+        if not is_gemm:
+            return labels
+        runs = [_leading_run(labels, side, tree.network.sizes) for side in (a - b, b - a)]
+        # Prefer a full run, then one that the next step does not sum, then the given order.
+        run = min(runs, key=lambda r: (size(r) < _RUN // 2, r[0] in summed, labels.index(r[0])))
+        return run + [label for label in labels if label not in run]
+
+    return layout
+
+
+def _leading_run(labels: list[int], side: set[int], sizes: Sequence[int]) -> list[int]:
+    run, points = [], 1
+    for label in labels:
+        if label in side and points < _RUN:
+            run.append(label)
+            points *= sizes[label]
+    return run
+
+
+def fuse_products(program: Program, fuse_gemms: bool) -> list[Step]:
+    """Let a step that sums nothing hand its factors to its consumer, in place of its result.
+
+    The factors are multiplied in the same order, and the product never reaches memory.
+    """
+    sizes = program.sizes
+    readers = Counter([view.buffer for step in program.steps for view in step.inputs])
+    steps: dict[int, Step] = {}
+    for step in program.steps:
+        labels = {label for view in step.inputs for label in view.strides}
+        points = math.prod([sizes[label] for label in labels])
+        results = math.prod([sizes[label] for label in step.target.strides])
+        most = TINY_INPUTS if results <= TINY_POINTS else _MOST_INPUTS
+        largest = max(step.inputs, key=lambda view: program.intermediates.get(view.buffer, 0))
+        producer = steps.get(largest.buffer)
+        if (
+            producer is not None
+            and largest.buffer in program.intermediates
+            and readers[largest.buffer] == 1
+            and producer.target == largest
+            and (fuse_gemms or points == results)
+            and all(view.strides.keys() <= largest.strides.keys() for view in producer.inputs)
+            and len(producer.inputs) + len(step.inputs) - 1 <= most
+            and points <= 4 * program.intermediates[largest.buffer]  # little is recomputed
+        ):
+            others = [view for view in step.inputs if view is not largest]
+            step = Step((*producer.inputs, *others), step.target, step.accumulate)
+            del steps[largest.buffer]
+        steps[step.target.buffer] = step
+    return list(steps.values())
+
+
+def plan_step(setting: Setting, step: Step, sizes: Sequence[int]) -> tuple[list[Task], StepReport]:
+    """The tasks that run `step` soonest, by the model."""
+    views = (*step.inputs, step.target)
+    labels = dict.fromkeys([label for view in views for label in view.strides])
+    axes = {c: (sizes[c], *[view.strides.get(c, 0) for view in views]) for c in labels}
+    kept = [axes.pop(label) for label in step.target.strides]
+    buffers = tuple([view.buffer for view in views])
+    nest = Nest(kept, list(axes.values()), buffers, setting.dtype, setting.dtype, step.accumulate)
+    batch, m, n, k = 1, extent(kept), 1, extent(nest.summed)
+    if nest.inputs == 2:
+        groups = as_matrices(nest)[1]
+        batch, m, n, k = (extent(groups[group]) for group in (BATCH, M, N, K))
+    is_product = nest.inputs == 2 and setting.dtype in GEMM_DTYPES and k > 1
+    if is_product and setting.gemm != "auto":
+        tasks = plan_gemm(setting, nest)
+    else:
+        tasks = plan_loops(setting, nest)
+        if is_product and m >= 8 and n > 1 and total_seconds(tasks) > 2 * LAUNCH_SECONDS:
+            tasks = min(tasks, plan_gemm(setting, nest), key=total_seconds)
+    return tasks, _report(setting, tasks, batch, m, n, k)
+
+
+def _report(setting: Setting, tasks: list[Task], batch: int, m: int, n: int, k: int) -> StepReport:
+    names, copied = [], 0
+    for task in tasks:
+        name = task.kernel
+        if name == "gemm":
+            name += " {}x{}x{}".format(*[getattr(task.spec, f"block_{side}") for side in "mnk"])
+        elif name == "direct" and len(task.buffers) == 2 and not task.groups[K]:
+            name = "copy"
+            copied += (task.reach(1) + 1) * ITEM_BYTES[setting.dtype]
+        names.append(name)
+    return StepReport(batch, m, n, k, " + ".join(names), copied, total_seconds(tasks))

@@ -1,0 +1,5 @@
+import importlib.util
+
+# These tests run on the card that `EINSUM_DEVICE` names, or else in Triton's interpreter.
+if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
+    collect_ignore = ["test_gpu_kernels.py", "test_gpu_compile.py", "test_gpu_calls.py"]

@@ -1,0 +1,241 @@
+"""Every kernel and route of the GPU backend, on ragged edges, against the oracle."""
+
+import dataclasses
+import string
+
+import numpy as np
+import pytest
+import torch
+from on_gpu import GPU, INTERPRETED, check, kernels, runner_for, tensor, tensors
+from support.libraries import DEVICE, cases, table
+from support.operands import host
+from support.oracle import near
+
+from strided_einsum.backends.gpu import matrices
+from strided_einsum.instances import generate
+from strided_einsum.job import ITEM_BYTES
+from strided_einsum.model.gpu.hardware import GPUS
+from strided_einsum.model.gpu.tiles import GEMM_DTYPES, candidates
+
+# The interpreter's `tl.dot` gives garbage for bfloat16.
+DOT_DTYPES = [x for x in GEMM_DTYPES if not (INTERPRETED and x == "bfloat16")]
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Override parts of the model's choice, or keep only some arrangements."""
+
+    def force(split_k=1, arrangement=None, **tile):
+        choose, arrangements = matrices.choose, matrices._arrangements
+
+        def forced(problem, gpu):
+            choice = choose(problem, gpu)
+            return dataclasses.replace(choice, tile=choice.tile._replace(**tile), split_k=split_k)
+
+        monkeypatch.setattr(matrices, "choose", forced)
+        monkeypatch.setattr(
+            matrices, "_arrangements", lambda *x: filter(arrangement, arrangements(*x))
+        )
+
+    return force
+
+
+def uncopied(arrangement):
+    return not arrangement.copies
+
+
+@cases("dtype", DOT_DTYPES)
+@cases("equation", ["ik,kj->ij", "ki,jk->ji", "bki,bkj->bij"])
+def test_ragged_gemm(rng, equation, dtype):
+    operands = tensors(rng, equation, {"b": 2, "i": 67, "j": 35, "k": 41}, dtype)
+    assert "gemm" in kernels(check(equation, operands, gemm="triton"))
+
+
+@cases("dtype", ["float16", "float64", "complex64"])
+@cases("accumulate", [False, True])
+def test_split_k(rng, force, dtype, accumulate):
+    force(split_k=3)
+    operands = tensors(rng, "bik,bjk", {"b": 2, "i": 20, "j": 24, "k": 328}, dtype)
+    tasks = check("bik,bjk->ibj", operands, accumulate, gemm="triton")
+    assert kernels(tasks)[-2:] == ["gemm", "direct"]
+
+
+@cases("dtype", ["float16", "float32", "complex128"])
+@table(
+    "equation, sizes",
+    odd=("xakylb,lcykdx->dacybx", dict(x=2, y=3, a=7, b=5, c=3, d=5, k=7, l=5)),
+    vectors=("yaxlbk,ckylxd->xcaydb", dict(x=2, y=2, a=5, b=8, c=3, d=8, k=8, l=5)),
+    binary=("abcdefghijkl,mbndohpjqlf->kqaincmgeop", dict.fromkeys(string.ascii_lowercase, 2)),
+)
+def test_gemm_through_tables(rng, force, equation, sizes, dtype):
+    force(arrangement=uncopied)
+    operands = tensors(rng, equation, sizes, dtype)
+    (task,) = check(equation, operands, gemm="triton")
+    assert "table" in task.spec.tensors[0].modes
+
+
+@cases("dtype", ["float16", "float64", "complex64"])
+@cases("sizes", [dict(a=24, c=3, d=40, b=8, e=24), dict(a=19, c=2, d=37, b=5, e=17)])
+def test_folded_gemm(rng, force, sizes, dtype):
+    force(arrangement=lambda x: matrices.FOLD in x.groups)
+    tasks = check("aced,eb->dcba", tensors(rng, "aced,eb", sizes, dtype), gemm="triton")
+    assert any(task.spec.fold > 1 for task in tasks if task.kernel == "gemm")
+
+
+@cases("dtype", ["float16", "float64"])
+@cases("k", [8, 7])
+def test_copies_before_gemm(rng, force, dtype, k):
+    force(arrangement=lambda x: len(x.copies) == 2)
+    operands = tensors(rng, "akbl,lck", dict(a=7, b=9, c=21, k=k, l=5), dtype)
+    tasks = check("akbl,lck->bca", operands, gemm="triton")
+    assert kernels(tasks) == ["direct", "direct", "gemm"]
+    assert tasks[-1].spec.tensors[0].vector == 16 // ITEM_BYTES[dtype]
+
+
+@cases("persistent", [False, True])
+@cases("descriptors", [False, True])
+@cases("equation", ["ik,kj->ij", "bki,bjk->bji"])
+def test_descriptors_and_persistent_programs(rng, force, equation, descriptors, persistent):
+    force(
+        arrangement=uncopied, block_m=64, block_n=32, descriptors=descriptors, persistent=persistent
+    )
+    operands = tensors(rng, equation, dict(b=2, i=200, j=72, k=88), "float16")
+    (task,) = check(equation, operands, gemm="triton", on=dataclasses.replace(GPU, units=1))
+    assert task.spec.tensors[0].described == descriptors
+
+
+@cases("dtype", ["float16", "float32", "float64", "complex64"])
+def test_largest_and_smallest_tile(rng, force, dtype):
+    operands = tensors(rng, "ik,kj", dict(i=264, j=136, k=72), dtype)
+    tiles = sorted(candidates(GPU, dtype))
+    for tile in (tiles[0], tiles[-1]):
+        force(arrangement=uncopied, **tile._asdict())
+        check("ik,kj->ij", operands, gemm="triton")
+
+
+def test_tiles_are_dealt_to_dies(rng, force):
+    force(block_m=16, block_n=16, num_warps=1)
+    operands = tensors(rng, "bik,bkj", dict(b=3, i=40, j=35, k=9))
+    check("bik,bkj->bij", operands, gemm="triton", on=dataclasses.replace(GPU, name="x", dies=8))
+
+
+@cases("accumulate", [False, True])
+@cases("equation", ["ik,jk->ji", "bik,bkj->bij", "ikab,jbk->aji", "ibk,kjb->ijb", "k,kj->j"])
+def test_vendor_gemm(rng, equation, accumulate):
+    operands = tensors(rng, equation, dict(a=3, b=4, i=9, j=7, k=5))
+    assert "vendor" in kernels(check(equation, operands, accumulate, gemm="vendor"))
+
+
+@cases("dtype", ITEM_BYTES)
+def test_every_dtype(rng, dtype):
+    sizes = dict(i=37, j=5, k=3, l=3000)
+    assert kernels(check("ik,kj->ji", tensors(rng, "ik,kj", sizes, dtype)))[0] == "direct"
+    if not dtype.endswith("float16"):
+        sizes["l"] = 20001
+    assert kernels(check("kl,l->k", tensors(rng, "kl,l", sizes, dtype)))[0] == "reduce"
+
+
+@cases("accumulate", [False, True])
+@cases(
+    "equation", ["ijk->", "ijk->j", "ijk->ki", "ijk,kji->", "ijk,i->kj", "iij->j", "ijk,kji->jik"]
+)
+def test_sums_and_products(rng, equation, accumulate):
+    check(equation, tensors(rng, equation, dict(i=67, j=6, k=52), "float32"), accumulate)
+
+
+@cases("dtype", ["uint8", "float16", "float32", "float64", "complex128"])
+@cases("shape", [(67, 131), (3, 1000), (1000, 3), (64, 3, 128), (7, 11, 5, 13, 3), (2,) * 13])
+def test_permutation_copy(rng, shape, dtype):
+    source = tensor(rng, shape, dtype)
+    for order in (range(len(shape))[::-1], rng.permutation(len(shape))):
+        labels = string.ascii_letters[: len(shape)]
+        equation = labels + "->" + "".join(labels[i] for i in order)
+        out = source.new_empty([shape[i] for i in order])
+        runner_for(equation, [source], out)([source], out)
+        assert host(out).tobytes() == host(source).transpose(order).tobytes()
+
+
+def test_copy_keeps_signed_zeros_and_nan_bits():
+    bits = torch.tensor([-(1 << 31), 0x7FC00123, 0x7F800001, 1], dtype=torch.int32, device=DEVICE)
+    source, out = bits.view(torch.float32).view(2, 2), torch.empty(2, 2, device=DEVICE)
+    runner_for("ij->ji", [source], out)([source], out)
+    assert torch.equal(out.view(torch.int32), bits.view(2, 2).T)
+
+
+@cases("dtype", ["float16", "float32", "float64"])
+@cases("gemm", ["auto", "triton"])
+def test_unaligned_operands_after_aligned_ones(rng, dtype, gemm):
+    memory, b = tensor(rng, (32 * 32 + 1,), dtype), tensor(rng, (32, 32), dtype)
+    runner = runner_for("ik,kj->ij", [memory[1:].view(32, 32), b], gemm=gemm)
+    for a in (memory[:-1].view(32, 32), memory[1:].view(32, 32)):
+        near(runner([a, b]), host(a.double() @ b.double()), a, rtol=4 * torch.finfo(a.dtype).eps)
+
+
+@cases("seed", range(40))
+def test_drawn_steps(seed):
+    """Labels in any role, with sliced, transposed and broadcast operands."""
+    rng = np.random.default_rng(seed)
+    labels = list("abcdef")
+    sizes = dict(zip(labels, rng.permutation([1, 2, 3, 4, rng.integers(5, 18), 16]).tolist()))
+    terms = ["".join(rng.permutation(labels)[: rng.integers(1, 6)]) for _ in range(2)]
+    output = [c for c in rng.permutation(labels) if c in "".join(terms) and rng.random() < 0.65]
+    dtype = rng.choice(["float16", "float32", "float64", "complex64"])
+    operands = []
+    for term in terms:
+        x = tensor(rng, [sizes[c] + seed % 2 for c in term][::-1], dtype)
+        x = x.permute(*range(x.ndim)[::-1])[tuple(slice(sizes[c]) for c in term)]
+        operands.append(x[:1].expand(x.shape) if rng.random() < 0.2 else x)
+    gemm = ["auto", "triton", "triton", "vendor"][seed // 2 % 4]
+    check(",".join(terms) + "->" + "".join(output), operands, seed % 3 == 0, gemm=gemm)
+
+
+@table(
+    "spec, gemm",
+    circuit=("circuit:rows=2,cols=3,depth=4", "auto"),
+    lattice=("lattice:rows=3,cols=4,bond=4", "auto"),
+    lattice_of_gemms=("lattice:rows=3,cols=3,bond=5", "triton"),
+    mps=("mps:sites=5,bond=40", "auto"),
+    mps_of_vendor_gemms=("mps:sites=4,bond=9", "vendor"),
+)
+def test_networks_with_operands_that_move(spec, gemm):
+    import opt_einsum
+
+    instance, runner, results = generate(spec), None, []
+    for seed in range(2):
+        arrays = [x * (1 + seed / 7) for x in instance.operands(seed)]
+        operands = [torch.from_numpy(x).to(DEVICE) for x in arrays]
+        runner = runner or runner_for(instance.equation, operands, gemm=gemm)
+        results.append(
+            (runner(operands), opt_einsum.contract(instance.equation, *arrays), operands)
+        )
+    for got, want, _ in results:
+        near(got, want, got, rtol=1e-10 if got.real.dtype == torch.float64 else 1e-4)
+
+
+def test_products_are_fused_into_their_consumer(rng):
+    equation = "abcd,ab,bc,cd,de->abce"
+    operands = tensors(rng, equation, dict(a=9, b=11, c=13, d=3, e=2), "complex128")
+    (task,) = check(equation, operands, path=[(0, 1), (0, 3), (0, 2), (0, 1)])[-1:]
+    assert len(task.buffers) > 2
+
+
+def test_small_steps_share_launches_and_programs(rng):
+    equation = "ab,bc,cd,de,ef,fg,gh,hi->ai"
+    operands = tensors(rng, equation, dict.fromkeys("abcdefghi", 3))
+    for path, launches in (([(0, 1)] * 7, 3), ([(0, 1), *[(0, i) for i in range(6, 0, -1)]], 1)):
+        check(equation, operands, path=path)
+        assert len(runner_for(equation, operands, path=path).schedule().launches) == launches
+
+
+def test_wide_offsets(rng, monkeypatch):
+    monkeypatch.setattr("strided_einsum.backends.gpu.schedule._NARROW", 16)
+    for equation in ("iak,kj->jai", "iak,ka->i", "iak->kai", "ia,ak,kj,jb,bc->ic"):
+        operands = tensors(rng, equation, dict(i=35, a=30, k=40, j=20, b=2, c=3))
+        check(equation, operands, gemm="triton" if "j" in equation else "auto")
+
+
+def test_card_without_float64_is_refused(rng):
+    card = GPUS["b580"]
+    card = dataclasses.replace(card, peaks=card.peaks._replace(vector_double=0))
+    with pytest.raises(TypeError, match="no float64"):
+        runner_for("i,i->", tensors(rng, "i,i", {"i": 3}), on=card)

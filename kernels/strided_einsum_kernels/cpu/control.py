@@ -10,7 +10,7 @@ from typing import NamedTuple
 from . import jit, pool
 from .interpreter import cancelled
 from .ir import WORD, Function, Value
-from .ops import BEGUN, CANCELLED, HEADER, SCRATCH, STATE, Op, Ref
+from .ops import AHEAD, BEGUN, CANCELLED, HEADER, SCRATCH, STATE, Op, Ref
 
 _BLOCKS, _REFS, _CUTS, _BODIES, _COUNT, _FIELDS = range(1, 7)
 
@@ -76,24 +76,37 @@ def _blocks() -> int:
     f = Function("blocks", 5)
     record, frame, first, end, scratch = f.arguments
     refs = record[_REFS]
-    child, clock = f.stack(refs + HEADER), f.stack(2)
+    child, ahead, clock = f.stack(refs + HEADER), f.stack(3), f.stack(2)
     child[SCRATCH], child[STATE] = scratch, frame[STATE]
     slots, cut_bytes = child + HEADER * WORD, (refs + 3) * WORD
     cuts = record + (refs * 2 + _FIELDS) * WORD
-    with f.loop(first, end) as block:
+
+    def locate(block: Value, addresses: Value) -> list[Value]:
+        """Write where a block's refs begin. Returns whether its sum has begun, and its body."""
         with f.loop(0, refs) as ref:
             pair = record + (ref.index * 2 + _FIELDS) * WORD
-            slots[ref.index] = frame[pair[0]] + pair[1]
-        state = [block.index, frame[BEGUN], record[_BODIES]]
+            addresses[ref.index] = frame[pair[0]] + pair[1]
+        state = [block, frame[BEGUN], record[_BODIES]]
         with f.loop(cuts, cuts + record[_CUTS] * cut_bytes, cut_bytes, state) as cut:
             rest, begun, body = cut.carried
             count = cut.index[0]
             index = rest.op("urem", count)
             with f.loop(0, refs) as ref:
-                slots[ref.index] = slots[ref.index] + index * cut.index[ref.index + 3]
+                addresses[ref.index] = addresses[ref.index] + index * cut.index[ref.index + 3]
             body += f.select(index.compare("eq", count - 1), cut.index[2], f.word(0))
             cut.carried = [rest // count, begun | index * cut.index[1], body]
-        child[BEGUN] = cut.carried[1]
-        _run(f, record[cut.carried[2]], child)
+        return cut.carried[1:]
+
+    with f.loop(first, end) as block:
+        child[BEGUN], body = locate(block.index, slots)
+        for i in range(3):
+            child[AHEAD + i] = frame[AHEAD + i]
+        following = block.index + 1
+        with f.when(refs.compare("eq", 3).op("and", following.compare("ult", record[_COUNT]))):
+            locate(following, ahead)
+            for i in range(3):
+                with f.when(ahead[i].compare("ne", slots[i])):
+                    child[AHEAD + i] = ahead[i]
+        _run(f, record[body], child)
         block.stop = cancelled(f, frame[STATE], scratch, clock)
     return jit.load(f)

@@ -19,12 +19,15 @@ from typing import NamedTuple
 from . import jit
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import BEGUN, Op, Ref, Table, resolve
+from .ops import AHEAD, BEGUN, Op, Ref, Table, resolve
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
 A, B, C, REPEATS, COLUMNS = range(5)
 _ENTRY = COLUMNS * WORD
-_ACCUMULATE, _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 7, 8, 10, 12, 14, 16
+_ACCUMULATE, _FETCH_BYTES, _FETCHES = 7, 8, 9
+_OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 11, 13, 15, 17, 19
+#: The terms between two rounds of prefetches. Longer bursts would block the kernel's own loads.
+_LEG = 16
 
 
 class Tile(NamedTuple):
@@ -42,15 +45,24 @@ class Tile(NamedTuple):
     c: str = "kept"
     #: Whether the sum is long enough to hide fetching C.
     long: bool = False
+    #: Whether to fetch the next block from memory while this one is computed.
+    ahead: bool = False
 
 
-def gemm(tile: Tile, refs: Sequence[Ref], accumulate: bool, tables: Sequence[Table]) -> Op:
+def gemm(
+    tile: Tile, refs: Sequence[Ref], accumulate: bool, tables: Sequence[Table], fetches: Table
+) -> Op:
     """The op for A, B and C at `refs`. C may overlap neither input.
 
     `tables` are the outer points, the columns and the rows (both in whole tiles) and the terms of
-    the sum; for `c="ragged"` also the terms with repeats, which all have equally many.
+    the sum; for `c="ragged"` also the terms with repeats, which all have equally many. `fetches` are
+    the byte offsets of the next block's cache lines, with the tensor's number in the low two bits.
     """
-    return Op.with_tables([_kernel(tile), *chain(*refs), accumulate], tables)
+    outer, columns, rows, terms = map(len, tables[:4])
+    rounds = outer * (columns // tile.columns) * (rows // tile.rows) * -(-terms // _LEG)
+    share = -(-len(fetches) // rounds)
+    head = [_kernel(tile), *chain(*refs), accumulate, share * WORD]
+    return Op.with_tables(head, [fetches, *tables])
 
 
 @cache
@@ -59,6 +71,8 @@ def _kernel(tile: Tile) -> int:
     record, frame = f.arguments
     bases = resolve(record, frame, 3)
     accumulate = (record[_ACCUMULATE] | frame[BEGUN]).compare("ne", 0)
+    cursor = f.stack(1)
+    cursor[0] = record[_FETCHES]
     with f.loop(record[_OUTER], record[_OUTER + 1], _ENTRY) as outer:
         a, b, c = [base + outer.index[i] for i, base in enumerate(bases)]
         with f.loop(record[_COLS], record[_COLS + 1], tile.columns * _ENTRY) as column_tile:
@@ -68,7 +82,8 @@ def _kernel(tile: Tile) -> int:
                 rows = [row_tile.index + i * _ENTRY for i in range(tile.rows)]
                 if tile.long:
                     _prefetch(f, c, rows, columns)
-                totals = _sum(f, tile, record, [a + row[A] for row in rows], b_columns, rows)
+                a_rows = [a + row[A] for row in rows]
+                totals = _sum(f, tile, a_rows, b_columns, rows, cursor)
                 _store(f, tile, totals, c, rows, columns, accumulate)
     return jit.load(f)
 
@@ -77,14 +92,24 @@ def _prefetch(f: Function, c: Value, rows: list[Value], columns: list[Value]) ->
     for column in columns:
         base = c + column[C]
         for row in rows:
-            f.prefetch(base + row[C], write=True)
+            f.prefetch(base + row[C], level=1, write=True)
+
+
+def _fetch_ahead(f: Function, cursor: Value) -> None:
+    record, frame = f.arguments
+    first, last = cursor[0], record[_FETCHES + 1]
+    with f.when(first.compare("ult", last)):
+        cursor[0] = end = f.call("llvm.umin.i64", "i64", first + record[_FETCH_BYTES], last)
+        with f.loop(first, end, WORD) as line:
+            offset = line.index[0]
+            f.prefetch(frame[offset.op("and", 3) + AHEAD] + offset, level=2)
 
 
 def _sum(
-    f: Function, tile: Tile, record: Value, a: list[Value], b: list[Value], rows: list[Value]
+    f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value], cursor: Value
 ) -> list[Value]:
     """The tile's vectors, column by column."""
-    math = Arithmetic(f, tile.dtype, tile.lanes)
+    record, math = f.arguments[0], Arithmetic(f, tile.dtype, tile.lanes)
     parts = 1 if tile.b == "none" else math.parts
     b_rows = [row[B] for row in rows] if tile.b_per_row else [f.word(0)]
 
@@ -94,8 +119,8 @@ def _sum(
         vector = math.load(address)
         return [math.spread(vector, part) for part in range(parts)]
 
-    def add_terms(table: int, totals: list[Value], mask: Value | None) -> list[Value]:
-        with f.loop(record[table], record[table + 1], _ENTRY, totals) as term:
+    def add_terms(first: Value, end: Value, totals: list[Value], mask: Value | None) -> list[Value]:
+        with f.loop(first, end, _ENTRY, totals) as term:
             a_offset, b_offset = term.index[A], term.index[B]
             vectors = [math.load(row + a_offset) for row in a]
             updated = list(term.carried)
@@ -115,9 +140,17 @@ def _sum(
             term.carried = updated
         return term.carried
 
-    totals = add_terms(_SUMS, [math.zero] * (tile.rows * tile.columns * parts), None)
+    totals = [math.zero] * (tile.rows * tile.columns * parts)
+    if tile.ahead:
+        with f.loop(record[_SUMS], record[_SUMS + 1], _LEG * _ENTRY, totals) as leg:
+            _fetch_ahead(f, cursor)
+            end = f.call("llvm.umin.i64", "i64", leg.index + _LEG * _ENTRY, record[_SUMS + 1])
+            totals = leg.carried = add_terms(leg.index, end, leg.carried, None)
+    else:
+        totals = add_terms(record[_SUMS], record[_SUMS + 1], totals, None)
     if tile.c == "ragged":
-        totals = add_terms(_RAGGED_SUMS, totals, math.from_lane(record[_RAGGED_SUMS][REPEATS]))
+        first, end = record[_RAGGED_SUMS], record[_RAGGED_SUMS + 1]
+        totals = add_terms(first, end, totals, math.from_lane(first[REPEATS]))
     vectors = [math.combine(totals[at : at + parts]) for at in range(0, len(totals), parts)]
     return vectors if tile.c == "kept" else [math.sum_lanes(vector) for vector in vectors]
 

@@ -133,8 +133,8 @@ class Function:
     def call_address(self, address: Value, *arguments: Value) -> None:
         self.do(f"call void {self.pointer(address).name}({', '.join(map(str, arguments))})")
 
-    def prefetch(self, address: Value, write: bool = False) -> None:
-        flags = [Value(self, "i32", str(flag)) for flag in (int(write), 3, 1)]
+    def prefetch(self, address: Value, level: int, write: bool = False) -> None:
+        flags = [Value(self, "i32", str(flag)) for flag in (int(write), 4 - level, 1)]
         self.call("llvm.prefetch.p0", "void", self.pointer(address), *flags)
 
     @contextmanager

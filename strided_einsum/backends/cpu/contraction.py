@@ -13,18 +13,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from strided_einsum_kernels.cpu.control import sequence
-from strided_einsum_kernels.cpu.ops import Op, Ref
+from strided_einsum_kernels.cpu.ops import Op, Ref, Table
 
 from ...planning.axes import Axis, Roles, extent
 from .blocks import LINE_BYTES, Machine, even_chunk, grow, nearest
 from .copying import SOURCE, TARGET, copy_block
 from .strategy import BATCH, A, B, C, K, M, N, Strategy, split, tile_shape
-from .tiles import tiled
+from .tiles import cache_lines, tiled
 
 #: The longest run of lanes in a block, in vectors: each has an entry in a table.
 _LANE_VECTORS = 256
-P = dict(kc=256, mc=1.0, nc=8, streams=8, packa=3, packb=8, panel=1, tasks=4, bk=1)
+P = dict(kc=256, mc=1.0, nc=8, streams=8, packa=3, packb=8, panel=1, tasks=4, ahead=7, big=8, fl=2, blk=1.0, hide=2)
 
 
 class Contraction:
@@ -47,7 +49,12 @@ class Contraction:
         rows = -(-m // machine.lanes) if self._role == M else m
         self._height, self._width, _ = tile_shape(rows, n, k, parts, self._role, machine.registers)
         self.packs = self._choose_packing(strategy.scattered, rows)
-        self._built: dict[object, Op] = {}
+        batch = self._totals[BATCH]
+        sizes = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
+        #: The tensors that come from memory, and whose next block the kernel fetches as it works.
+        self._streamed = [t for t, size in enumerate(sizes, 1) if size > P["big"] * machine.block and P["ahead"] >> (t - 1) & 1]
+        if m * n * k * parts < P["hide"] * (m * k + n * k + m * n):
+            self._streamed = []
 
     def op(self, refs: list[Ref], accumulate: bool) -> Op:
         """`refs` are the step's two inputs (its one input twice) and its target."""
@@ -55,6 +62,7 @@ class Contraction:
             refs = [refs[1], refs[0], refs[2]]
         self._accumulate = accumulate
         self._block, task = self._chunks()
+        self._task_chunks = task
         parts = self._split_sum(task)
         if parts:
             return self._partial_sums(task, parts, refs)
@@ -65,7 +73,9 @@ class Contraction:
         machine, (_, m, n, k) = self._machine, self._totals
         small = machine.block // 8
         pack_a = self._role == M and n > P["packa"] * self._width and k > 8 and m * k > small
-        pack_b = self._role == M and rows > P["packb"] * self._height and k > 8 and n * k > small
+        in_rows = any(self._axes[i][B] == 1 and self._axes[i][0] * 2 >= min(k, 256) for i in self._groups[K])
+        reuse = rows / self._height
+        pack_b = self._role == M and reuse > (P["packb"] if in_rows else 2) and k > 8 and n * k > small
         return scattered[0] or pack_a, scattered[1] or pack_b, scattered[2]
 
     def _chunks(self) -> tuple[list[int], list[int]]:
@@ -99,13 +109,14 @@ class Contraction:
         shares = self._shares()
         least = fill(BATCH, 1)
         kc = fill(K, min(self._longest_sum(), machine.block / (least * min(max(m, n), 32))))
-        room = machine.block / (least * kc)
-        if self.packs[2]:
-            mc = fill(M, min(room, m / shares[M], machine.block / least / min(n, 192)))
-            nc = fill(N, min(room, n / shares[N], machine.block / (least * mc)))
+        budget = machine.block * (P["blk"] if self._streamed else 1)
+        room = budget / (least * kc)
+        if self.packs[2] or (C in self._streamed and k <= 96):
+            mc = fill(M, min(room, m / shares[M], budget / least / min(n, 192)))
+            nc = fill(N, min(room, n / shares[N], budget / (least * mc)))
         else:
             mc = fill(M, min(room * P["mc"], m / shares[M]))
-            nc = fill(N, min(room * P["nc"], n / shares[N], 4096))
+            nc = fill(N, min(room * (P["nc"] if mc < m else 1), n / shares[N], 4096))
         fill(BATCH, min(machine.block / 2 / max(mc * kc, nc * kc, mc * nc), batch / shares[BATCH]))
 
         task = list(chunks)
@@ -240,7 +251,7 @@ class Contraction:
 
     def _pack_a(self, axes: list[Axis], refs: list[Ref]) -> Op:
         lanes, others = self._lanes, self._others
-        rows = others[M]
+        rows, lines = others[M], self._next_lines(axes)
         if self.packs[0] and self._role == M and lanes and P["panel"]:
             # Panels one tile wide, so that the kernel reads each as one run.
             tile = self._machine.lanes * self._height
@@ -251,13 +262,28 @@ class Contraction:
         def kernel(axes: list[Axis], refs: list[Ref]) -> Op:
             rest = Roles(*[[axes[i] for i in g] for g in (others[BATCH], rows, *others[N:])])
             length = extent(axes[:lanes])
-            machine = self._machine
-            return tiled(machine, length, self._role, rest, self._inputs, refs, self._accumulate)
+            return tiled(
+                self._machine, length, self._role, rest, self._inputs, refs, self._accumulate, lines
+            )
 
         if not self.packs[0]:
             return kernel(axes, refs)
         order = [*range(lanes), *others[K], *rows, *others[BATCH]]
         return self._packed(axes, refs, A, order, lanes, kernel)
+
+    def _next_lines(self, block: list[Axis]) -> Table:
+        """The cache lines to fetch for the next block, which is taken to be shaped like this."""
+        machine, tables = self._machine, [np.zeros(0, np.int64)]
+        axes = [(axis[0], *whole[1:]) for axis, whole in zip(block, self._axes)]
+        whole_rows, whole_sum = [
+            all(self._block[i] >= self._task_chunks[i] for i in self._groups[role]) for role in (M, K)
+        ]
+        for tensor in self._streamed:
+            # A block that many kernel calls share would be fetched by each of them.
+            fresh = tensor == A or (whole_rows if tensor == B else whole_sum)
+            if fresh and extent([axis for axis in axes if axis[tensor]]) <= P["fl"] * machine.block:
+                tables.append(cache_lines(axes, tensor, machine.item))
+        return np.concatenate(tables)
 
     def _packed(
         self,

@@ -52,7 +52,7 @@ def choose(machine: Machine, axes: Roles, inputs: int) -> Strategy:
     for axis, own in lanes:
         groups[own].remove(axis)
     run = [axis for axis, _ in lanes]
-    if run and lanes[-1][1] != role:
+    if role == BATCH and lanes[-1][1] != BATCH:
         # The operand that lacks this axis is expanded along it, so take no more than is needed.
         run[-1], remainder = split(run[-1], extent(run[:-1]), machine.lanes)
         groups[lanes[-1][1]][:0] = remainder

@@ -8,7 +8,7 @@ from strided_einsum_kernels.cpu.gemm import COLUMNS, REPEATS, Tile, gemm
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
 
 from ...planning.axes import Axis, Roles, extent, fuse, offsets
-from .blocks import Machine, nearest
+from .blocks import LINE_BYTES, Machine, nearest
 from .strategy import BATCH, A, B, K, M, tile_shape, vector_width
 
 #: A table of rows this long stays in L1; further axes go to the kernel's outer loop.
@@ -24,6 +24,7 @@ def tiled(
     inputs: int,
     refs: list[Ref],
     accumulate: bool,
+    fetches: Table,
 ) -> Op:
     """The op for a block with `length` lanes in `role`, and the `rest` of its axes."""
     width = vector_width(length, machine.lanes)
@@ -60,13 +61,25 @@ def tiled(
     b = "none" if inputs == 1 else "scalar" if role == M else "vector"
     c = "kept" if role != K else "ragged" if repeats else "summed"
     long = terms >= _LONG_SUM and role != K
+    tile = Tile(machine.dtype, width, *shape, b, per_row, c, long, len(fetches) > 0)
     tables = [
         _table(outer, item),
         _padded(_table(columns, item), shape[1], width),
         _padded(row_table, shape[0], width),
         *sum_tables,
     ]
-    return gemm(Tile(machine.dtype, width, *shape, b, per_row, c, long), refs, accumulate, tables)
+    return gemm(tile, refs, accumulate, tables, fetches)
+
+
+def cache_lines(axes: list[Axis], tensor: int, item: int) -> Table:
+    """A byte offset in each cache line of a block of `tensor`, marked as the kernel expects."""
+    moving = fuse([(axis[0], axis[tensor] * item) for axis in axes if axis[tensor]], 1)
+    lines = np.zeros(1, np.int64)
+    if moving and abs(moving[0][1]) < LINE_BYTES:
+        count, stride = moving.pop(0)
+        span = (count - 1) * abs(stride)
+        lines = np.arange(0, span + LINE_BYTES, LINE_BYTES).clip(max=span) + min(0, span * stride // abs(stride))
+    return (offsets(moving, 1) + lines).ravel() & ~3 | tensor - 1
 
 
 def _table(axes: list[Axis], item: int) -> Table:

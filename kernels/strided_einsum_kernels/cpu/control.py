@@ -76,7 +76,7 @@ def _blocks() -> int:
     f = Function("blocks", 5)
     record, frame, first, end, scratch = f.arguments
     refs = record[_REFS]
-    child, ahead, clock = f.stack(refs + HEADER), f.stack(3), f.stack(2)
+    child, ahead, clock = f.stack(refs + HEADER), f.stack(refs), f.stack(2)
     child[SCRATCH], child[STATE] = scratch, frame[STATE]
     slots, cut_bytes = child + HEADER * WORD, (refs + 3) * WORD
     cuts = record + (refs * 2 + _FIELDS) * WORD
@@ -102,11 +102,11 @@ def _blocks() -> int:
         for i in range(3):
             child[AHEAD + i] = frame[AHEAD + i]
         following = block.index + 1
-        with f.when(refs.compare("eq", 3).op("and", following.compare("ult", record[_COUNT]))):
+        with f.when(following.compare("ult", record[_COUNT])):
             locate(following, ahead)
-            for i in range(3):
-                with f.when(ahead[i].compare("ne", slots[i])):
-                    child[AHEAD + i] = ahead[i]
+            with f.loop(0, f.call("llvm.umin.i64", "i64", refs, f.word(3))) as ref:
+                with f.when(ahead[ref.index].compare("ne", slots[ref.index])):
+                    child[ref.index + AHEAD] = ahead[ref.index]
         _run(f, record[body], child)
         block.stop = cancelled(f, frame[STATE], scratch, clock)
     return jit.load(f)

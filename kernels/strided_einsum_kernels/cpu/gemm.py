@@ -3,30 +3,29 @@
     C[outer + row + column] (+)= sum over k of A[outer + row + k] * B[outer + row + column + k]
 
 A row is one vector of A, and a tile is a few rows by a few columns. Only a vector's own lanes need
-be contiguous. A ragged edge is covered by moving its last vector back over its neighbour, or by
-repeating a row or column, so no access is masked and none leaves a tensor. Such an entry says how
-many of its lanes are repeats, and those are left alone when accumulating.
+be contiguous. A ragged edge is covered by moving its last vector back over its neighbour, so no
+access is masked and none leaves a tensor. That vector's entry says how many of its lanes are
+repeats, and those are left alone when accumulating.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import cache
 from itertools import chain
+from math import ceil
 from typing import NamedTuple
 
-from . import jit
+from . import jit, prefetch
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import AHEAD, BEGUN, Op, Ref, Table, resolve
+from .ops import BEGUN, Op, Ref, Table, resolve
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
 A, B, C, REPEATS, COLUMNS = range(5)
 _ENTRY = COLUMNS * WORD
-_ACCUMULATE, _FETCH_BYTES, _FETCHES = 7, 8, 9
-_OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 11, 13, 15, 17, 19
-#: The terms between two rounds of prefetches. Longer bursts would block the kernel's own loads.
+_ACCUMULATE, _FETCHES, _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 7, 8, 9, 11, 13, 15, 17
+#: The terms between two rounds of prefetches.
 _LEG = 16
 
 
@@ -50,19 +49,18 @@ class Tile(NamedTuple):
 
 
 def gemm(
-    tile: Tile, refs: Sequence[Ref], accumulate: bool, tables: Sequence[Table], fetches: Table
+    tile: Tile, refs: Sequence[Ref], accumulate: bool, tables: Sequence[Table], fetches: float
 ) -> Op:
     """The op for A, B and C at `refs`. C may overlap neither input.
 
     `tables` are the outer points, the columns and the rows (both in whole tiles) and the terms of
-    the sum; for `c="ragged"` also the terms with repeats, which all have equally many. `fetches` are
-    the byte offsets of the next block's cache lines, with the tensor's number in the low two bits.
+    the sum; for `c="ragged"` also the terms with repeats, which all have equally many. The op takes
+    `fetches` lines from the prefetch queue as it runs.
     """
     outer, columns, rows, terms = map(len, tables[:4])
-    rounds = outer * (columns // tile.columns) * (rows // tile.rows) * -(-terms // _LEG)
-    share = -(-len(fetches) // rounds)
-    head = [_kernel(tile), *chain(*refs), accumulate, share * WORD]
-    return Op.with_tables(head, [fetches, *tables])
+    legs = outer * (columns // tile.columns) * (rows // tile.rows) * -(-terms // _LEG)
+    head = [_kernel(tile), *chain(*refs), accumulate, ceil(fetches / legs)]
+    return Op.with_tables(head, tables)
 
 
 @cache
@@ -71,8 +69,6 @@ def _kernel(tile: Tile) -> int:
     record, frame = f.arguments
     bases = resolve(record, frame, 3)
     accumulate = (record[_ACCUMULATE] | frame[BEGUN]).compare("ne", 0)
-    cursor = f.stack(1)
-    cursor[0] = record[_FETCHES]
     with f.loop(record[_OUTER], record[_OUTER + 1], _ENTRY) as outer:
         a, b, c = [base + outer.index[i] for i, base in enumerate(bases)]
         with f.loop(record[_COLS], record[_COLS + 1], tile.columns * _ENTRY) as column_tile:
@@ -81,32 +77,22 @@ def _kernel(tile: Tile) -> int:
             with f.loop(record[_ROWS], record[_ROWS + 1], tile.rows * _ENTRY) as row_tile:
                 rows = [row_tile.index + i * _ENTRY for i in range(tile.rows)]
                 if tile.long:
-                    _prefetch(f, c, rows, columns)
+                    _fetch_tile(f, c, rows, columns)
                 a_rows = [a + row[A] for row in rows]
-                totals = _sum(f, tile, a_rows, b_columns, rows, cursor)
+                totals = _sum(f, tile, a_rows, b_columns, rows)
                 _store(f, tile, totals, c, rows, columns, accumulate)
     return jit.load(f)
 
 
-def _prefetch(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
+def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
     for column in columns:
         base = c + column[C]
         for row in rows:
             f.prefetch(base + row[C], level=1, write=True)
 
 
-def _fetch_ahead(f: Function, cursor: Value) -> None:
-    record, frame = f.arguments
-    first, last = cursor[0], record[_FETCHES + 1]
-    with f.when(first.compare("ult", last)):
-        cursor[0] = end = f.call("llvm.umin.i64", "i64", first + record[_FETCH_BYTES], last)
-        with f.loop(first, end, WORD) as line:
-            offset = line.index[0]
-            f.prefetch(frame[offset.op("and", 3) + AHEAD] + offset, level=2)
-
-
 def _sum(
-    f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value], cursor: Value
+    f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value]
 ) -> list[Value]:
     """The tile's vectors, column by column."""
     record, math = f.arguments[0], Arithmetic(f, tile.dtype, tile.lanes)
@@ -143,7 +129,7 @@ def _sum(
     totals = [math.zero] * (tile.rows * tile.columns * parts)
     if tile.ahead:
         with f.loop(record[_SUMS], record[_SUMS + 1], _LEG * _ENTRY, totals) as leg:
-            _fetch_ahead(f, cursor)
+            prefetch.fetch(f, f.arguments[1], record[_FETCHES])
             end = f.call("llvm.umin.i64", "i64", leg.index + _LEG * _ENTRY, record[_SUMS + 1])
             totals = leg.carried = add_terms(leg.index, end, leg.carried, None)
     else:
@@ -170,10 +156,9 @@ def _store(
         masks = [math.from_lane(row[REPEATS]) for row in rows] if adding else []
         for j, column in enumerate(columns):
             offset = column[C]
-            with f.when(column[REPEATS].compare("eq", 0)) if adding and j else nullcontext():
-                for i, row in enumerate(c_rows):
-                    total = totals[j * tile.rows + i]
-                    if adding:
-                        old = math.load(row + offset)
-                        total = f.select(masks[i], math.add(old, total), old)
-                    f.store(total, row + offset)
+            for i, row in enumerate(c_rows):
+                total = totals[j * tile.rows + i]
+                if adding:
+                    old = math.load(row + offset)
+                    total = f.select(masks[i], math.add(old, total), old)
+                f.store(total, row + offset)

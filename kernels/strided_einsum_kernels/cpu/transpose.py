@@ -13,29 +13,31 @@ from itertools import chain
 
 from . import jit
 from .ir import WORD, Function, Value
-from .ops import Op, Ref, Table, resolve
+from .ops import AHEAD, Op, Ref, Table, resolve
 
 _OUTER, _READS, _WRITES = 5, 7, 9
 
 
 def transpose(
-    item_bytes: int, refs: Sequence[Ref], outer: Table, reads: Table, writes: Table
+    item_bytes: int, refs: Sequence[Ref], outer: Table, reads: Table, writes: Table, ahead: bool
 ) -> Op:
     """The op that copies from `refs[0]` to `refs[1]`, which may not overlap.
 
     There is a tile for each combination of a row of the three tables of byte offsets, with the
     last table running fastest. Rows of `outer` are `(source, target)`, rows of `reads` are
-    `(target, *sources)`, and rows of `writes` are `(source, *targets)`.
+    `(target, *sources)`, and rows of `writes` are `(source, *targets)`. With `ahead`, the same
+    places in the source's next block are fetched meanwhile.
     """
-    kernel = _kernel(item_bytes, reads.shape[1] - 1, writes.shape[1] - 1)
+    kernel = _kernel(item_bytes, reads.shape[1] - 1, writes.shape[1] - 1, ahead)
     return Op.with_tables([kernel, *chain(*refs)], (outer, reads, writes))
 
 
 @cache
-def _kernel(item_bytes: int, reads: int, writes: int) -> int:
-    f = Function(f"transpose_{item_bytes}_{reads}_{writes}", 2)
+def _kernel(item_bytes: int, reads: int, writes: int, ahead: bool) -> int:
+    f = Function(f"transpose_{item_bytes}_{reads}_{writes}_{ahead}", 2)
     record, frame = f.arguments
     source, target = resolve(record, frame, 2)
+    to_next_block = frame[AHEAD] - source
     words = max(1, item_bytes // WORD)
     vector = f"<{writes * words} x i{8 * item_bytes // words}>"
     first, last = record[_WRITES], record[_WRITES + 1]
@@ -47,6 +49,8 @@ def _kernel(item_bytes: int, reads: int, writes: int) -> int:
             with f.loop(first, last, (1 + writes) * WORD) as write:
                 offset = write.index[0]
                 rows = [f.load(vector, address + offset) for address in sources]
+                for address in sources if ahead else ():
+                    f.prefetch(address + offset + to_next_block, level=2)
                 tile, length = _interleave(f, rows, writes, words), reads * words
                 for j in range(writes):
                     column = f.shuffle(tile, range(j * length, (j + 1) * length))

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.ops import HEADER, Op, Ref
+from strided_einsum_kernels.cpu.prefetch import announce
 
 from ...job import StepReport
 from ...planning.arena import Lifetime, place
 from ...planning.axes import Axis, dense_strides
 from ...program import Program, Step, View
 from .blocks import LINE_BYTES, Machine
-from .fusion import Group, fuse_steps
+from .fusion import P, Group, fuse_steps
+from .lookahead import cache_lines
 from .steps import build
 
 #: The slots of a run's frame: the arena, and then the operands and the result.
@@ -62,6 +65,10 @@ def _place(
     return place(lifetimes, LINE_BYTES)
 
 
+def _size(view: View, sizes: Sequence[int]) -> int:
+    return math.prod([sizes[label] for label in view.strides])
+
+
 def _padded(size_bytes: int) -> int:
     """A store delays loads from any address 4 KiB away, so buffers are kept out of step."""
     return size_bytes + 17 * LINE_BYTES * (size_bytes % 2048 == 0)
@@ -75,7 +82,10 @@ class _Fused:
         self._steps = [program.steps[i] for i in group.steps]
         self._inside = {step.target.buffer: step.target for step in self._steps[:-1]}
         views = [view for step in self._steps for view in step.inputs]
-        self.outside = [x for x in (*views, self._steps[-1].target) if x.buffer not in self._inside]
+        outside = [x for x in (*views, self._steps[-1].target) if x.buffer not in self._inside]
+        #: The largest first, since the first three can be fetched ahead.
+        self.outside = sorted(outside, key=lambda view: -_size(view, program.sizes))
+        self._count = math.prod([-(-program.sizes[c] // n) for c, n in self._chunks.items()])
         self.reports: list[StepReport] = []
 
     def op(self, refs: list[Ref], threads: int) -> Op:
@@ -91,9 +101,9 @@ class _Fused:
         sizes = list(self._sizes)
         for label, axis in zip(self._chunks, axes):
             sizes[label] = axis[0]
-        elements = {b: math.prod([sizes[c] for c in x.strides]) for b, x in self._inside.items()}
+        elements = {b: _size(x, sizes) for b, x in self._inside.items()}
         offsets, size_bytes = _place(self._machine, [[step] for step in self._steps], elements)
-        outside = iter(refs)
+        outside = {id(view): ref for view, ref in zip(self.outside, refs)}
 
         def shrink(view: View) -> View:
             strides = view.strides
@@ -101,15 +111,26 @@ class _Fused:
                 strides = dense_strides(sorted(strides, key=strides.__getitem__), sizes)
             return View(view.buffer, {c: s for c, s in strides.items() if sizes[c] > 1})
 
+        ahead = [
+            (number, [(sizes[c], s) for c, s in view.strides.items()], view is self._steps[-1].target)
+            for number, view in enumerate(self.outside[:3])
+            if _size(view, self._sizes) > P["fbig"] * self._machine.block and self._chunks.keys() & view.strides
+        ]
+        labels = [{*step.inputs[0].strides, *step.inputs[-1].strides} for step in self._steps]
+        work = [math.prod([sizes[c] for c in some]) for some in labels]
+        # Steps that are bound by the cache have no idle time to hide a fetch in.
+        busy = max(work) >= 8 * max(elements.values())
+        lines = cache_lines(self._machine, ahead if busy else [])
+        rate = 1.25 * len(lines) / sum(work)
         built = []
         with self._machine.scratch(-(-size_bytes // self._machine.item)) as (slot, start):
             inside = {buffer: (slot, start + offset) for buffer, offset in offsets.items()}
             for step in self._steps:
                 block = Step(tuple(map(shrink, step.inputs)), shrink(step.target), step.accumulate)
-                places = [inside.get(x.buffer) or next(outside) for x in (*step.inputs, step.target)]
-                built.append(build(self._machine, block, sizes, places, 1))
+                places = [inside.get(x.buffer) or outside[id(x)] for x in (*step.inputs, step.target)]
+                built.append(build(self._machine, block, sizes, places, 1, self._count, rate))
         self.reports = self.reports or [report for _, report in built]
-        return sequence([op for op, _ in built])
+        return sequence([announce(lines)] * bool(rate) + [op for op, _ in built])
 
     def _whole(self, step: Step, block: StepReport, threads: int) -> StepReport:
         """The report of a full block, scaled to all blocks."""

@@ -10,6 +10,7 @@ from itertools import product
 from strided_einsum_kernels.cpu import control
 from strided_einsum_kernels.cpu.host import host
 from strided_einsum_kernels.cpu.ops import HEADER, SCRATCH, Op, Ref
+from strided_einsum_kernels.cpu.prefetch import QUEUE_BYTES
 
 from ...job import ITEM_BYTES
 from ...planning.axes import Axis
@@ -29,10 +30,12 @@ class Machine:
         self.lanes = self.vector_bytes // self.item
         #: The elements in a block that stays in L2 beside a few others.
         self.block = host().l2_bytes // 4 // self.item
-        self.scratch_bytes = 0
+        #: A tensor with more elements than this is in main memory, not in the last cache.
+        self.far = (16 << 20) // self.item
+        self.scratch_bytes = QUEUE_BYTES
         #: The most threads that any op uses.
         self.threads = 1
-        self._top = 0
+        self._top = QUEUE_BYTES
 
     @contextmanager
     def scratch(self, elements: int) -> Iterator[Ref]:
@@ -119,7 +122,8 @@ def grow(
         chunks[i] = max(chunks[i], chunk if chunk <= room and chunk <= extents[i] else room)
         size = others * chunks[i]
     for i in members:
-        chunks[i] = even_chunk(extents[i], chunks[i], units[i])
+        unit = units[i] if chunks[i] >= units[i] else 1
+        chunks[i] = even_chunk(extents[i], chunks[i], unit)
 
 
 def even_chunk(extent: int, chunk: int, unit: int = 1) -> int:

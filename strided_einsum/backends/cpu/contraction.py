@@ -13,26 +13,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
+from strided_einsum_kernels.cpu.prefetch import announce
 
 from ...planning.axes import Axis, Roles, extent
 from .blocks import LINE_BYTES, Machine, even_chunk, grow, nearest
-from .copying import SOURCE, TARGET, copy_block
+from .copying import SOURCE, TARGET, copy_block, copy_out
+from .lookahead import cache_lines
 from .strategy import BATCH, A, B, C, K, M, N, Strategy, split, tile_shape
-from .tiles import cache_lines, tiled
+from .tiles import tiled
 
 #: The longest run of lanes in a block, in vectors: each has an entry in a table.
 _LANE_VECTORS = 256
-P = dict(kc=256, mc=1.0, nc=8, streams=8, packa=3, packb=8, panel=1, tasks=4, ahead=7, big=8, fl=2, blk=1.0, hide=2)
+P = dict(kc=256, mc=1.0, nc=8, streams=8, packa=4, packb=8, panel=1, tasks=4, ahead=7, big=1, fl=2, blk=1.0, hide=2, nb=8, nt=0)
 
 
 class Contraction:
     """The blocking of one step. `op` builds it."""
 
-    def __init__(self, machine: Machine, strategy: Strategy, inputs: int, threads: int) -> None:
+    def __init__(self, machine: Machine, strategy: Strategy, inputs: int, threads: int, fetch_rate: float | None = None) -> None:
         self._machine, self._inputs, self._threads = machine, inputs, threads
         self._swapped, self._role = strategy.swapped, strategy.role
         self._lanes = len(strategy.lanes)
@@ -53,7 +53,8 @@ class Contraction:
         sizes = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
         #: The tensors that come from memory, and whose next block the kernel fetches as it works.
         self._streamed = [t for t, size in enumerate(sizes, 1) if size > P["big"] * machine.block and P["ahead"] >> (t - 1) & 1]
-        if m * n * k * parts < P["hide"] * (m * k + n * k + m * n):
+        self._fetch_rate = fetch_rate or 0.0
+        if fetch_rate is not None or m * n * k * parts < P["hide"] * (m * k + n * k + m * n):
             self._streamed = []
 
     def op(self, refs: list[Ref], accumulate: bool) -> Op:
@@ -63,6 +64,10 @@ class Contraction:
         self._accumulate = accumulate
         self._block, task = self._chunks()
         self._task_chunks = task
+        self._announce = None
+        if self._streamed and self._block != [axis[0] for axis in self._axes]:
+            if len(lines := self._next_lines()):
+                self._announce, self._fetch_rate = announce(lines), len(lines) / math.prod(self._block)
         parts = self._split_sum(task)
         if parts:
             return self._partial_sums(task, parts, refs)
@@ -73,6 +78,8 @@ class Contraction:
         machine, (_, m, n, k) = self._machine, self._totals
         small = machine.block // 8
         pack_a = self._role == M and n > P["packa"] * self._width and k > 8 and m * k > small
+        if max([abs(self._axes[i][A]) * self._axes[i][0] for i in self._groups[K]], default=0) <= 64 * k:
+            pack_a = False
         in_rows = any(self._axes[i][B] == 1 and self._axes[i][0] * 2 >= min(k, 256) for i in self._groups[K])
         reuse = rows / self._height
         pack_b = self._role == M and reuse > (P["packb"] if in_rows else 2) and k > 8 and n * k > small
@@ -109,7 +116,11 @@ class Contraction:
         shares = self._shares()
         least = fill(BATCH, 1)
         kc = fill(K, min(self._longest_sum(), machine.block / (least * min(max(m, n), 32))))
-        budget = machine.block * (P["blk"] if self._streamed else 1)
+        budget = machine.block
+        if self._streamed:
+            # Only a thread's first block is waited for, so it should be one of several.
+            share = batch * max(m * k, n * k, m * n) / (P["nb"] * self._threads)
+            budget = max(budget / 8, min(budget, share))
         room = budget / (least * kc)
         if self.packs[2] or (C in self._streamed and k <= 96):
             mc = fill(M, min(room, m / shares[M], budget / least / min(n, 192)))
@@ -117,7 +128,7 @@ class Contraction:
         else:
             mc = fill(M, min(room * P["mc"], m / shares[M]))
             nc = fill(N, min(room * (P["nc"] if mc < m else 1), n / shares[N], 4096))
-        fill(BATCH, min(machine.block / 2 / max(mc * kc, nc * kc, mc * nc), batch / shares[BATCH]))
+        fill(BATCH, min(budget / 2 / max(mc * kc, nc * kc, mc * nc), batch / shares[BATCH]))
 
         task = list(chunks)
         for i in groups[K]:
@@ -226,7 +237,7 @@ class Contraction:
         outward = [(axes[i][0], dense[i][C], axes[i][C]) for i in kept]
         with machine.scratch(size) as buffer:
             ops = [self._sum_blocks(dense, [*refs[:2], buffer])]
-            ops.append(copy_block(machine, outward, [buffer, refs[2]], TARGET))
+            ops.append(copy_out(machine, outward, [buffer, refs[2]], P['nt'] and self._totals[0]*self._totals[1]*self._totals[2]>machine.far, TARGET))
             if self._accumulate:
                 inward = [(n, target, source) for n, source, target in outward]
                 ops.insert(0, copy_block(machine, inward, [refs[2], buffer]))
@@ -251,7 +262,7 @@ class Contraction:
 
     def _pack_a(self, axes: list[Axis], refs: list[Ref]) -> Op:
         lanes, others = self._lanes, self._others
-        rows, lines = others[M], self._next_lines(axes)
+        rows, fetches = others[M], self._fetch_rate * extent(axes)
         if self.packs[0] and self._role == M and lanes and P["panel"]:
             # Panels one tile wide, so that the kernel reads each as one run.
             tile = self._machine.lanes * self._height
@@ -262,28 +273,26 @@ class Contraction:
         def kernel(axes: list[Axis], refs: list[Ref]) -> Op:
             rest = Roles(*[[axes[i] for i in g] for g in (others[BATCH], rows, *others[N:])])
             length = extent(axes[:lanes])
-            return tiled(
-                self._machine, length, self._role, rest, self._inputs, refs, self._accumulate, lines
+            op = tiled(
+                self._machine, length, self._role, rest, self._inputs, refs, self._accumulate, fetches
             )
+            return sequence([self._announce, op]) if self._announce else op
 
         if not self.packs[0]:
             return kernel(axes, refs)
         order = [*range(lanes), *others[K], *rows, *others[BATCH]]
         return self._packed(axes, refs, A, order, lanes, kernel)
 
-    def _next_lines(self, block: list[Axis]) -> Table:
-        """The cache lines to fetch for the next block, which is taken to be shaped like this."""
-        machine, tables = self._machine, [np.zeros(0, np.int64)]
-        axes = [(axis[0], *whole[1:]) for axis, whole in zip(block, self._axes)]
-        whole_rows, whole_sum = [
-            all(self._block[i] >= self._task_chunks[i] for i in self._groups[role]) for role in (M, K)
+    def _next_lines(self) -> Table:
+        """The cache lines of a block of each streamed tensor that no other block shares."""
+        whole = [all(self._block[i] >= self._task_chunks[i] for i in g) for g in self._groups]
+        fresh = {A: True, B: whole[M], C: whole[K]}
+        blocks = [
+            (t - 1, [(n, axis[t]) for n, axis in zip(self._block, self._axes)], t == C)
+            for t in self._streamed
+            if fresh[t]
         ]
-        for tensor in self._streamed:
-            # A block that many kernel calls share would be fetched by each of them.
-            fresh = tensor == A or (whole_rows if tensor == B else whole_sum)
-            if fresh and extent([axis for axis in axes if axis[tensor]]) <= P["fl"] * machine.block:
-                tables.append(cache_lines(axes, tensor, machine.item))
-        return np.concatenate(tables)
+        return cache_lines(self._machine, blocks)
 
     def _packed(
         self,

@@ -11,10 +11,12 @@ import numpy as np
 
 from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
+from strided_einsum_kernels.cpu.stream import stream
 from strided_einsum_kernels.cpu.transpose import transpose
 
 from ...planning.axes import Axis, extent, fuse, offsets
 from .blocks import Machine, grow, nearest
+from .lookahead import scattered
 
 SOURCE, TARGET = 1, 2
 #: The most rows of a tile: more would not fit in registers.
@@ -30,36 +32,55 @@ def copy(machine: Machine, axes: Sequence[Axis], refs: list[Ref], threads: int) 
     axes = fuse(axes, TARGET)
     size = extent(axes)
     chunks = [1] * len(axes)
-    limit = min(
-        machine.block // P["copydiv"], max(size // (2 * threads), 1) if threads > 1 else size
-    )
+    limit = min(machine.block // 2, max(size // (2 * threads), 1) if threads > 1 else size)
     units = [machine.lanes if nearest(axis) == 1 else 1 for axis in axes]
     extents, distances = [axis[0] for axis in axes], [nearest(axis) for axis in axes]
     grow(chunks, range(len(axes)), extents, distances, limit, units)
-    long_runs = axes and axes[0][1:] == (1, 1) and axes[0][0] * machine.item >= _LONG_RUN_BYTES
-    body = copy_block if long_runs or size <= P["direct"] * machine.block else _staged_block
-    return machine.loop(axes, chunks, refs, lambda block, at: body(machine, block, at), threads)
+    far = size > machine.far
+
+    def body(block: list[Axis], at: list[Ref]) -> Op:
+        if _run_bytes(machine, block) >= _LONG_RUN_BYTES or size <= machine.block // 16:
+            return copy_out(machine, block, at, far, SOURCE)
+        return _staged(machine, block, at, far)
+
+    return machine.loop(axes, chunks, refs, body, threads)
 
 
-P = {"copydiv": 2, "direct": 1}
-
-
-def _staged_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref]) -> Op:
+def _staged(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool) -> Op:
     """Transpose into scratch memory and copy that out, so that memory sees long runs both ways."""
-    inward, outward, stride = [], [], 1
-    follows = 1
+    inward, outward = [], []
+    stride = follows = 1
     for count, source, target in sorted(axes, key=lambda axis: abs(axis[TARGET])):
-        if target != follows and stride * machine.item % 1024 == 0:
-            stride += machine.lanes
+        if (target != follows or stride >= 64 * machine.lanes) and count > 1:
+            if stride % (16 * machine.lanes) == 0:
+                stride += machine.lanes  # rows a power of two apart would share cache sets
         inward.append((count, source, stride))
         outward.append((count, stride, target))
-        stride, follows = stride * count, target * count
+        if count > 1:
+            stride, follows = stride * count, target * count
     with machine.scratch(stride) as buffer:
-        first = copy_block(machine, inward, [refs[0], buffer])
-        return sequence([first, copy_block(machine, outward, [buffer, refs[1]], TARGET)])
+        first = copy_block(machine, inward, [refs[0], buffer], SOURCE, far)
+        return sequence([first, copy_out(machine, outward, [buffer, refs[1]], far, TARGET)])
 
 
-def copy_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: int = SOURCE) -> Op:
+def copy_out(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool, walk: int) -> Op:
+    """Copy a block; past the cache, if it has long runs and the target is `far` too large for it."""
+    run_bytes = _run_bytes(machine, axes)
+    if far and run_bytes >= _LONG_RUN_BYTES:
+        others = sorted(fuse(axes, TARGET)[1:], key=lambda axis: abs(axis[walk]))
+        runs = offsets(others, 2) * machine.item
+        if scattered(runs[:, TARGET - 1]):
+            return stream(refs, run_bytes, runs)
+    return copy_block(machine, axes, refs, walk)
+
+
+def _run_bytes(machine: Machine, axes: Sequence[Axis]) -> int:
+    """The length of the runs that are contiguous in both tensors."""
+    fused = fuse(axes, TARGET)
+    return machine.item * (fused[0][0] if fused and fused[0][1:] == (1, 1) else 1)
+
+
+def copy_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: int = SOURCE, ahead: bool = False) -> Op:
     """Copy a block that fits in cache, in the stride order of the tensor `walk`."""
     item = machine.item
     axes = [(n, source * item, target * item) for n, source, target in fuse(axes, TARGET)]
@@ -68,12 +89,12 @@ def copy_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: in
         if run >= machine.vector_bytes or run & (run - 1):
             width = min(machine.vector_bytes, _floor_power(run))
             starts = _starts(run, width)[:, None].repeat(2, 1)
-            return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk)
+            return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead)
         item = run
     reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
     widest = min(_TILE, machine.vector_bytes // item)
     tables = _vectors(reads, TARGET, widest), _vectors(writes, SOURCE, widest)
-    return _op(item, refs, *tables, rest, walk)
+    return _op(item, refs, *tables, rest, walk, ahead)
 
 
 def tile_axes(
@@ -114,7 +135,7 @@ def _vectors(run: list[Axis], tensor: int, widest: int) -> Table:
     return np.hstack([table[starts, tensor - 1], table[starts + np.arange(width), 2 - tensor]])
 
 
-def _op(item: int, refs: list[Ref], reads: Table, writes: Table, rest: list[Axis], walk: int) -> Op:
+def _op(item: int, refs: list[Ref], reads: Table, writes: Table, rest: list[Axis], walk: int, ahead: bool) -> Op:
     """Spread the remaining axes over the kernel's innermost and outermost loops."""
     rest = sorted(rest, key=lambda axis: abs(axis[walk]))
     inner, count = 0, len(writes)
@@ -124,7 +145,7 @@ def _op(item: int, refs: list[Ref], reads: Table, writes: Table, rest: list[Axis
     if inner:
         columns = [0] + [1] * (writes.shape[1] - 1)
         writes = (offsets(rest[:inner], 2)[:, None, columns] + writes).reshape(-1, len(columns))
-    return transpose(item, refs, offsets(rest[inner:], 2), reads, writes)
+    return transpose(item, refs, offsets(rest[inner:], 2), reads, writes, ahead)
 
 
 def _starts(length: int, width: int) -> Table:

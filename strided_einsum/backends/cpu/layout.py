@@ -32,7 +32,8 @@ class Layouts:
         views = sorted(inputs, key=lambda view: -self._size(view.strides))
         kept = set(labels)
         runs = [self._run(view, kept) for view in views]
-        thin = self._size(views[-1].strides) * 16 <= self._size(views[0].strides) or len(views) == 1
+        added = views[-1].strides.keys() - views[0].strides.keys()
+        thin = self._size(added) * self._size(views[0].strides.keys() - kept) <= 16
         if thin and self._lasting(runs[0], summed_next) >= 4 * lanes:
             return _led_by(runs[0], labels)
 

@@ -30,13 +30,15 @@ def build(
     sizes: Sequence[int] | Mapping[int, int],
     refs: list[Ref],
     threads: int,
+    repeats: int = 1,
+    fetch_rate: float | None = None,
 ) -> tuple[Op, StepReport]:
     """The op for `step`, whose inputs and target are at `refs`, on at most `threads` threads."""
     axes, inputs = roles(step, sizes), len(step.inputs)
     batch, m, n, k = shape = [extent(group) for group in axes]
     elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
     moves = inputs == 1 and k == 1 and not step.accumulate
-    if batch * m * n * k <= TINY and max(k, elements[2]) <= scalar.MAX_POINTS and not moves:
+    if batch * m * n * k <= max(TINY // repeats, 32) and max(k, elements[2]) <= scalar.MAX_POINTS and not moves:
         kept, three = [*axes.batch, *axes.m, *axes.n], [refs[0], *refs[-2:]]
         op = scalar.contract(machine.dtype, inputs, three, step.accumulate, kept, axes.k)
         return op, StepReport(batch, m, n, k, "scalar", 0, STEP_SECONDS + batch * m * n * k * 3e-10)
@@ -48,7 +50,7 @@ def build(
         kernel, copied = "copy", m
     else:
         strategy = choose(machine, axes, inputs)
-        contraction = Contraction(machine, strategy, inputs, threads)
+        contraction = Contraction(machine, strategy, inputs, threads, fetch_rate)
         op = contraction.op([refs[0], *refs[-2:]], step.accumulate)
         a, b, c = contraction.packs
         packs = (b, a, c) if strategy.swapped else (a, b, c)
@@ -67,4 +69,4 @@ def reduce_partials(
     machine: Machine, kept: list[Axis], copies: Axis, source: Ref, target: Ref, accumulate: bool
 ) -> Op:
     strategy = choose(machine, Roles([], fuse(kept, 3), [], [copies]), 1)
-    return Contraction(machine, strategy, 1, 1).op([source, source, target], accumulate)
+    return Contraction(machine, strategy, 1, 1, 0.0).op([source, source, target], accumulate)

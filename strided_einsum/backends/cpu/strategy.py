@@ -173,11 +173,15 @@ def tile_shape(
         if role == BATCH:
             widest = min(widest, 4)
         for width in range(widest, max(widest // 2 - 1, 0), -1):
-            products = height * width * parts
-            loads = height + width * (height if role == BATCH else parts if role == M else 1)
-            term = max(products / 2 + loads / 16, loads / 2 + 0.5, 4 if terms > 16 else 0)
-            finish = 2 + height + height * width * (4 if role == K else 1)
-            cycles = -(-rows // height) * -(-columns // width) * (terms * term + finish)
+            # Tiles are made equal, within one row and one column.
+            down, across = -(-rows // height), -(-columns // width)
+            tall, wide = rows / down, columns / across
+            products = tall * wide * parts
+            loads = tall + wide * (tall if role == BATCH else parts if role == M else 1)
+            term = max(products / 2 + (loads + 2 * tall) / 16, loads / 2 + 0.5, 4 if terms > 16 else 0)
+            finish = 2 + tall + tall * wide * (4 if role == K else 1)
+            cycles = down * across * (terms * term + finish)
+            cycles += 40 * (bool(rows % height) + bool(columns % width))
             if cycles < best[2]:
                 best = height, width, cycles
     return best

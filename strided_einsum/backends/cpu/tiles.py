@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from strided_einsum_kernels.cpu.gemm import COLUMNS, REPEATS, Tile, gemm
+from strided_einsum_kernels.cpu.control import sequence
+from strided_einsum_kernels.cpu.gemm import COLUMNS, Tile, gemm
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
 
 from ...planning.axes import Axis, Roles, extent, fuse, offsets
-from .blocks import LINE_BYTES, Machine, nearest
+from .blocks import Machine, nearest
 from .strategy import BATCH, A, B, K, M, tile_shape, vector_width
 
 #: A table of rows this long stays in L1; further axes go to the kernel's outer loop.
@@ -24,9 +23,12 @@ def tiled(
     inputs: int,
     refs: list[Ref],
     accumulate: bool,
-    fetches: Table,
+    fetches: float,
 ) -> Op:
-    """The op for a block with `length` lanes in `role`, and the `rest` of its axes."""
+    """The op for a block with `length` lanes in `role`, and the `rest` of its axes.
+
+    It takes `fetches` lines from the prefetch queue.
+    """
     width = vector_width(length, machine.lanes)
     count, repeats = -(-length // width), -length % width
     moves = (1, int(role != M and inputs == 2), int(role != K))
@@ -57,39 +59,32 @@ def tiled(
     per_row = any(axis[B] and axis[0] > 1 for axis in rows)
     parts = 2 if machine.dtype.startswith("complex") else 1
     model = BATCH if per_row else M if role == BATCH else role
-    shape = tile_shape(height, extent(columns), terms, parts, model, machine.registers)[:2]
+    tall, wide, _ = tile_shape(height, extent(columns), terms, parts, model, machine.registers)
     b = "none" if inputs == 1 else "scalar" if role == M else "vector"
     c = "kept" if role != K else "ragged" if repeats else "summed"
     long = terms >= _LONG_SUM and role != K
-    tile = Tile(machine.dtype, width, *shape, b, per_row, c, long, len(fetches) > 0)
-    tables = [
-        _table(outer, item),
-        _padded(_table(columns, item), shape[1], width),
-        _padded(row_table, shape[0], width),
-        *sum_tables,
-    ]
-    return gemm(tile, refs, accumulate, tables, fetches)
+    outer_table, column_table = _table(outer, item), _table(columns, item)
+    ops = []
+    for tile_columns, some_columns in _whole_tiles(column_table, wide):
+        for tile_rows, some_rows in _whole_tiles(row_table, tall):
+            tile = Tile(machine.dtype, width, tile_rows, tile_columns, b, per_row, c, long, fetches > 0)
+            share = len(some_rows) * len(some_columns) / (height * len(column_table))
+            tables = [outer_table, some_columns, some_rows, *sum_tables]
+            ops.append(gemm(tile, refs, accumulate, tables, fetches * share))
+    return sequence(ops)
 
 
-def cache_lines(axes: list[Axis], tensor: int, item: int) -> Table:
-    """A byte offset in each cache line of a block of `tensor`, marked as the kernel expects."""
-    moving = fuse([(axis[0], axis[tensor] * item) for axis in axes if axis[tensor]], 1)
-    lines = np.zeros(1, np.int64)
-    if moving and abs(moving[0][1]) < LINE_BYTES:
-        count, stride = moving.pop(0)
-        span = (count - 1) * abs(stride)
-        lines = np.arange(0, span + LINE_BYTES, LINE_BYTES).clip(max=span) + min(0, span * stride // abs(stride))
-    return (offsets(moving, 1) + lines).ravel() & ~3 | tensor - 1
+def _whole_tiles(table: Table, size: int) -> list[tuple[int, Table]]:
+    """Cut `table` into tiles of `size`, and of one smaller size for what is left."""
+    whole, rest = divmod(len(table), size)
+    if not rest:
+        return [(size, table)]
+    short = size - rest  # as many tiles of `size - 1` absorb the rest, if there are enough
+    if short <= whole and rest < size - 1:
+        cut = len(table) - short * (size - 1)
+        return [(size, table[:cut]), (size - 1, table[cut:])][cut == 0 :]
+    return [(size, table[:-rest]), (rest, table[-rest:])]
 
 
 def _table(axes: list[Axis], item: int) -> Table:
     return offsets([(n, a * item, b * item, c * item, 0) for n, a, b, c in axes], COLUMNS)
-
-
-def _padded(table: Table, multiple: int, lanes: int) -> Table:
-    """`table` in whole tiles: its last entry is repeated, in all of its lanes."""
-    count = len(table)
-    if count % multiple:
-        table = table.take(np.arange(count + -count % multiple), 0, mode="clip")
-        table[count:, REPEATS] = lanes
-    return table

@@ -1,0 +1,44 @@
+"""Fetches the next block from memory while the current one is computed.
+
+`announce` queues the next block's cache lines in the thread's scratch memory, and the GEMM kernel
+takes a few from the queue every so many terms. One burst would block the kernel's own loads.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from . import jit
+from .ir import WORD, Function, Value
+from .ops import AHEAD, SCRATCH, Op, Table
+
+#: The queue is the first words of scratch memory: its bounds, then three base addresses.
+_NEXT, _END, _BASES = range(3)
+QUEUE_BYTES = 64
+
+
+def announce(lines: Table) -> Op:
+    """`lines` are byte offsets, each with the number of its ref, 0 to 2, in the low two bits."""
+    return Op.with_tables([_announce()], [lines])
+
+
+def fetch(f: Function, frame: Value, count: Value) -> None:
+    """Emit the prefetches of up to `count` queued lines."""
+    queue = frame[SCRATCH]
+    first, last = queue[_NEXT], queue[_END]
+    with f.when(first.compare("ult", last)):
+        queue[_NEXT] = end = f.call("llvm.umin.i64", "i64", first + count * WORD, last)
+        with f.loop(first, end, WORD) as line:
+            offset = line.index[0]
+            f.prefetch(queue[offset.op("and", 3) + _BASES] + offset, level=2)
+
+
+@cache
+def _announce() -> int:
+    f = Function("announce", 2)
+    record, frame = f.arguments
+    queue = frame[SCRATCH]
+    queue[_NEXT], queue[_END] = record[1], record[2]
+    for i in range(3):
+        queue[_BASES + i] = frame[AHEAD + i]
+    return jit.load(f)

@@ -1,0 +1,44 @@
+"""Copies contiguous runs to memory past the cache, which saves reading the lines they overwrite."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+
+from . import jit
+from .host import host
+from .ir import WORD, Function
+from .ops import Op, Ref, Table, resolve
+
+LINE_BYTES = 64
+_RUN_BYTES, _RUNS = 5, 6
+_LINE = "<8 x i64>"
+
+
+def stream(refs: Sequence[Ref], run_bytes: int, runs: Table) -> Op:
+    """Copy `run_bytes`, at least two lines, at each `(source, target)` pair of byte offsets."""
+    return Op.with_tables([_kernel(), *chain(*refs), run_bytes], [runs])
+
+
+@cache
+def _kernel() -> int:
+    f = Function("stream", 2)
+    record, frame = f.arguments
+    sources, targets = resolve(record, frame, 2)
+    size = record[_RUN_BYTES]
+    with f.loop(record[_RUNS], record[_RUNS + 1], 2 * WORD) as run:
+        source, target = sources + run.index[0], targets + run.index[1]
+        first = (target + (LINE_BYTES - 1)).op("and", -LINE_BYTES) - target
+        end = (target + size).op("and", -LINE_BYTES) - target
+        with f.loop(first, end, LINE_BYTES) as line:
+            value, pointer = f.load(_LINE, source + line.index), f.pointer(target + line.index)
+            f.do(f"store {value}, {pointer}, align {LINE_BYTES}, !nontemporal !{{i32 1}}")
+        # The lines at either end are shared with other runs, so they go through the cache.
+        for start, stop in ((f.word(0), first), (end, size)):
+            with f.when(start.compare("ult", stop)):
+                ends = f.pointer(target + start), f.pointer(source + start)
+                f.call("memcpy", "ptr", *ends, stop - start)
+    if host().triple.startswith("x86"):
+        f.call("llvm.x86.sse.sfence", "void")
+    return jit.load(f)

@@ -1,0 +1,37 @@
+"""Lists the cache lines of a block, so that the next one can be fetched ahead of its turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from strided_einsum_kernels.cpu.ops import Table
+
+from ...planning.axes import Axis, fuse, offsets
+from .blocks import LINE_BYTES, Machine
+
+_HUGE_PAGE_BITS = 21
+
+
+def cache_lines(machine: Machine, blocks: Iterable[tuple[int, Sequence[Axis], bool]]) -> Table:
+    """The table to announce, for each `(ref number, axes as (extent, stride), is written)`."""
+    tables = [np.zeros(0, np.int64)]
+    for number, axes, written in blocks:
+        moving = fuse([(n, stride * machine.item) for n, stride in axes if stride], 1)
+        run = np.zeros(1, np.int64)
+        if moving and abs(moving[0][1]) < LINE_BYTES:
+            count, stride = moving.pop(0)
+            span = (count - 1) * stride
+            run = np.arange(0, abs(span) + LINE_BYTES, LINE_BYTES).clip(max=abs(span)) + min(0, span)
+        starts = offsets(moving, 1)
+        if starts.size * run.size * LINE_BYTES > 3 * machine.block * machine.item:
+            continue  # it would push the current block out of the cache
+        if not written or scattered(starts):
+            tables.append((starts + run).ravel() & ~3 | number)
+    return np.concatenate(tables)
+
+
+def scattered(byte_offsets: Table) -> bool:
+    """Whether these lie on many pages. One page of a new result is in cache, freshly cleared."""
+    return np.count_nonzero(np.diff(byte_offsets.ravel() >> _HUGE_PAGE_BITS)) >= 8

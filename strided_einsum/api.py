@@ -16,7 +16,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .backends import workspace
 from .cache import CALLS, clear, plan_call, scalar_key
-from .calls import c_strides
 from .equation import split_arguments
 from .job import Array
 from .libraries import library
@@ -49,6 +48,8 @@ def einsum(
 
     The other options of `contract_path` are accepted too.
     """
+    if "torch._dynamo" in sys.modules and (trace := _tracer()):
+        return trace(einsum, *args, out=out, alpha=alpha, beta=beta, **options)
     if len(args) > 1 and type(args[0]) is str and type(args[1]) is np.ndarray:
         if out is None and alpha == 1 and beta == 0:
             operands = args[1:]
@@ -92,6 +93,15 @@ def _dispatch(args: Sequence[Any], out: Any, alpha: Any, beta: Any, options: Any
     return result if out is None else out
 
 
+def _tracer() -> Any:
+    """What to call instead while `torch.compile` traces the caller, or None."""
+    if not sys.modules["torch"].compiler.is_dynamo_compiling():
+        return None
+    from .dynamo import trace
+
+    return trace
+
+
 @cache
 def _tensors() -> Any:
     return import_module(f"{__package__}.tensors")
@@ -120,6 +130,8 @@ def tensordot(a: Array, b: Array, axes: Any = 2, **options: Any) -> Array:
     `axes` is a count, for the last axes of `a` and the first of `b`, or a pair of axis lists.
     Takes the options of `einsum`.
     """
+    if "torch._dynamo" in sys.modules and (trace := _tracer()):
+        return trace(tensordot, a, b, axes, **options)
     a_shape, b_shape = np.shape(a), np.shape(b)
     if isinstance(axes, Integral):
         if not 0 <= int(axes) <= min(len(a_shape), len(b_shape)):
@@ -143,6 +155,8 @@ def tensordot(a: Array, b: Array, axes: Any = 2, **options: Any) -> Array:
 
 def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives; reversed by default."""
+    if "torch._dynamo" in sys.modules and (trace := _tracer()):
+        return trace(transpose, a, axes)
     return einsum(a, range(np.ndim(a)), _permutation(a, axes))
 
 
@@ -153,11 +167,13 @@ def permute(
     threads: int | None = None,
 ) -> Array:
     """Copy `a` with its axes permuted, into a new C-order array or into `out`."""
+    if "torch._dynamo" in sys.modules and (trace := _tracer()):
+        return trace(permute, a, axes, out=out, threads=threads)
     order = _permutation(a, axes)
     if out is None:
         shape = [np.shape(a)[axis] for axis in order]
         if hasattr(a, "new_empty"):
-            out = library("torch").empty(shape, c_strides(shape), a.dtype, str(a.device))
+            out = _tensors().new_like(a, shape)
         else:
             a = as_array(a, "a")
             out = np.empty(shape, a.dtype)

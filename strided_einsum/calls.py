@@ -7,10 +7,10 @@ Everything a backend need not know ends here: promotion, casts, views, empty ext
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from . import execute
 from .job import Array, Job, Runner
@@ -22,6 +22,8 @@ from .planning.paths import find_tree
 from .tree import Tree
 
 _HALVES = ("float16", "bfloat16")
+_DERIVED_PLANS = 8
+_Plan = TypeVar("_Plan")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Call:
             network, signature.options.path, name, signature.device, self.threads
         )
         self.runner: Runner | None = None
-        self._result_strides = _ordered_strides(signature)
+        self.result_strides = _ordered_strides(signature)
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
         self._folds_alpha = signature.alpha is not None and name not in _HALVES
         self._direct &= self._folds_alpha or signature.alpha is None
@@ -74,7 +76,9 @@ class Call:
         }
 
         self.run = self.__call__
-        if self._is_view():
+        self.is_view = self._is_view()
+        self._derived: dict[Hashable, Any] = {}
+        if self.is_view:
             view = library.viewer(network.inputs[0], network.output)
             self.run = lambda operands: view(operands[0])
         elif 0 not in network.sizes:
@@ -107,6 +111,14 @@ class Call:
         self.runner(inputs, out)
         return out
 
+    def derive(self, key: Hashable, build: Callable[[], _Plan]) -> _Plan:
+        """A plan built from this one on first use, and dropped with it."""
+        if (plan := self._derived.get(key)) is None:
+            if len(self._derived) >= _DERIVED_PLANS:
+                self._derived.clear()
+            plan = self._derived[key] = build()
+        return plan
+
     @cached_property
     def _indirect(self) -> Call:
         """The same call through a temporary result, for an `out` that overlaps an operand."""
@@ -123,7 +135,7 @@ class Call:
             tree,
             dtype,
             tuple(strides),
-            signature.out.strides if direct and signature.out else self._result_strides,
+            signature.out.strides if direct and signature.out else self.result_strides,
             direct and signature.beta is not None,
             signature.library.NAME,
             signature.device,
@@ -140,9 +152,9 @@ class Call:
         if signature.options.dtype is not None and operand.dtype != self.dtype:
             return False
         term = list(zip(network.inputs[0], operand.strides))
-        return self._result_strides is None or all(
+        return self.result_strides is None or all(
             network.sizes[label] == 1 or wanted == sum(s for c, s in term if c == label)
-            for label, wanted in zip(network.output, self._result_strides)
+            for label, wanted in zip(network.output, self.result_strides)
         )
 
     def _convert(self, operand: Array, strides: tuple[int, ...]) -> Array:
@@ -165,7 +177,7 @@ class Call:
 
     def _new(self, dtype: Dtype, fill: Any, like: Sequence[int] | None = None) -> Array:
         library, shape = self.signature.library, self.signature.network.result_shape
-        strides = like or self._result_strides or c_strides(shape)
+        strides = like or self.result_strides or c_strides(shape)
         array = library.empty(shape, strides, dtype, self.signature.device)
         library.assign(array, fill)
         return array

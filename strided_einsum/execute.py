@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from typing import Any
 
 from .backends import array
 from .job import ITEM_BYTES, Job, Runner
@@ -12,15 +13,24 @@ _SMALL_SECONDS = 30e-6
 _SMALL_OPERANDS = 16
 
 
+def backend_name(device: str, dtype: str, engine: str) -> str:
+    """The module of `backends` that runs all but small jobs: "cpu", "gpu" or "array"."""
+    if engine == "array" or dtype not in ITEM_BYTES:
+        return "array"
+    return {"cpu": "cpu", "cuda": "gpu", "xpu": "gpu"}.get(device.partition(":")[0], "array")
+
+
+def load_backend(name: str) -> Any:
+    return import_module(f"{__package__}.backends.{name}")
+
+
 def compile_job(job: Job) -> Runner:
     """A runner for `job`, on the backend that suits its device, dtype and size."""
-    backend = {"cpu": "cpu", "cuda": "gpu", "xpu": "gpu"}.get(job.device.partition(":")[0])
-    if job.engine == "array" or backend is None or job.dtype not in ITEM_BYTES:
-        return array.compile_job(job)
+    backend = backend_name(job.device, job.dtype, job.engine)
     if backend == "cpu" and job.engine == "auto" and len(job.strides) <= _SMALL_OPERANDS:
         # torch has no matmul for bool or the wide unsigned integers.
         if job.library == "numpy" or not job.dtype.startswith(("bool", "uint")):
             runner = array.compile_job(job)
             if runner.predicted_seconds < _SMALL_SECONDS:
                 return runner
-    return import_module(f"{__package__}.backends.{backend}").compile_job(job)
+    return load_backend(backend).compile_job(job)

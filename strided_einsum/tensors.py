@@ -1,20 +1,53 @@
-"""The front end for calls that have a torch tensor among their operands."""
+"""The front end for calls that have a torch tensor among their operands. It picks their route.
+
+| The call | Its route |
+|---|---|
+| Bare tensors, no gradient | The planned `Call`, as for NumPy arrays |
+| Bare tensors that require gradients | Compiled passes in one autograd node: `autograd.taped` |
+| Transforms, forward mode, tracers, subclasses | Pairwise products: `autograd.stepwise` |
+| Under `torch.compile` | A custom operator: `dynamo` |
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 
+from .autograd import modes
+from .autograd.passes import Passes
+from .autograd.stepwise import Engine, evaluate
+from .autograd.taped import Einsum
+from .backends.array import ArrayRunner
 from .cache import CALLS, plan_call, scalar_key
-from .equation import Subscripts
+from .calls import Call, Signature, c_strides
+from .equation import Subscripts, parse
 from .libraries import library
 from .libraries.numpy import as_array
 from .options import freeze
 
 _TORCH = library("torch")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_HALVES = (torch.float16, torch.bfloat16)
+
+Options = Mapping[str, Any]
+#: Contracts operands of a call's working dtype, or returns None to leave them to `stepwise`.
+Contraction = Callable[[Call, Sequence[Tensor], Options], Tensor | None]
+
+#: Set while `torch.compile` traces a call.
+OPERATOR: ContextVar[Contraction | None] = ContextVar("operator", default=None)
+
+#: For each equation, tests that recognize its latest operands, and the calls planned for them.
+#: The references are weak, so that the plan cache alone decides which plans live.
+_RECENT: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[[], Any]], ...]] = {}
+_RECENT_KEYS, _RECENT_PER_KEY = 1024, 8
 
 
 def contract(
@@ -23,61 +56,210 @@ def contract(
     out: Any,
     alpha: Any,
     beta: Any,
-    options: Mapping[str, Any],
-) -> torch.Tensor:
+    options: Options,
+) -> Tensor:
     """`einsum` on tensors, which may be mixed with Python numbers and NumPy arrays."""
-    operands = _as_tensors(operands, out)
-    if out is not None and not isinstance(out, torch.Tensor):
-        raise TypeError(f"out must be a tensor, as the operands are, not {type(out).__name__}")
+    key = None
+    if out is None and alpha == 1 and beta == 0 and modes.unwatched():
+        key = subscripts, options and freeze(options) or None, len(operands), is_grad_enabled()
+        for matches, planned in _RECENT.get(key, ()):
+            if matches(*operands) and (call := planned()):
+                return call.run(operands)  # type: ignore[no-any-return]
+
+    given, operands = operands, _as_tensors(operands, out)
+    if modes.autocasting():
+        if out is None and options.get("dtype") is None:
+            operands = _autocast(subscripts, operands)
+        with modes.autocast_off():
+            return contract(subscripts, operands, out, alpha, beta, options)
+
     everything = operands if out is None else [*operands, out]
-    grad = torch.is_grad_enabled()
-    if any(type(x) not in _PLAIN or (grad and x.requires_grad) for x in everything):
-        options = {**options, "engine": "array"}
-    return compute(subscripts, operands, out, alpha, beta, options)
+    if not modes.bare(everything):
+        return _compose(subscripts, operands, out, alpha, beta, options, _transformed)
+    if is_grad_enabled() and any([x.requires_grad for x in everything]):
+        if key is None or not _uniform(operands, options):
+            return _compose(subscripts, operands, out, alpha, beta, options, _again)
+        call = _recorded(plan(subscripts, operands, options), operands, options)
+    else:
+        call = plan(subscripts, operands, options, out, alpha, beta)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        if out is not None or alpha != 1:
+            return call(operands, out, alpha, beta)  # type: ignore[no-any-return]
+    if key is not None and operands is given:
+        _remember(key, operands, call)
+    return call.run(operands)  # type: ignore[no-any-return]
 
 
-def compute(
+def plan(
     subscripts: Subscripts,
-    operands: Sequence[torch.Tensor],
-    out: torch.Tensor | None,
-    alpha: Any,
-    beta: Any,
-    options: Mapping[str, Any],
-) -> torch.Tensor:
-    """Run the engine on tensors. Only `engine="array"` records gradients."""
+    operands: Sequence[Tensor],
+    options: Options,
+    out: Tensor | None = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+) -> Call:
+    """The cached call for these arguments. Running it records no gradient."""
     everything = operands if out is None else [*operands, out]
     key = (
         subscripts,
         freeze(options) if options else None,
         out is None,
         scalar_key(alpha, beta),
-        *[(x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()) for x in everything],
+        *map(_TORCH.describe, everything),
+        *{x.device for x in everything},
     )
-    call = CALLS.get(key)
-    if call is None:
-        devices = sorted({str(x.device) for x in everything})
-        if len(devices) > 1:
-            raise RuntimeError(f"the tensors must share one device, but are on {devices}")
-        call = plan_call(key, _TORCH, devices[0], subscripts, operands, out, alpha, beta, options)
-    if out is None:
-        return call.run(operands) if alpha == 1 else call(operands, None, alpha)
-    call(operands, out, alpha, beta)
-    torch.autograd.graph.increment_version(out)
-    return out
+    if call := CALLS.get(key):
+        return call
+    devices = sorted({str(x.device) for x in everything})
+    if len(devices) > 1:
+        raise RuntimeError(f"the tensors must share one device, but are on {devices}")
+    return plan_call(key, _TORCH, devices[0], subscripts, operands, out, alpha, beta, options)
 
 
-def _as_tensors(operands: Sequence[Any], out: Any) -> Sequence[torch.Tensor]:
-    if all(isinstance(x, torch.Tensor) and x.layout is torch.strided for x in operands):
-        return operands
-    like = next(x for x in (*operands, out) if isinstance(x, torch.Tensor))
-    tensors = []
-    for position, x in enumerate(operands):
-        if isinstance(x, int | float | complex) and not hasattr(x, "dtype"):
-            x = torch.tensor(x, dtype=torch.result_type(like, x), device=like.device)
-        elif not isinstance(x, torch.Tensor):
-            array = as_array(x, f"operand {position}")
-            x = torch.from_numpy(array.astype(array.dtype.newbyteorder("="))).to(like.device)
-        elif x.layout is not torch.strided:
-            raise TypeError(f"operand {position} has layout {x.layout}: make it dense first")
-        tensors.append(x)
-    return tensors
+def new_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """An empty C-order tensor that can take a copy of `tensor`, under any transform."""
+    if modes.bare([tensor]):
+        return _TORCH.empty(shape, c_strides(shape), tensor.dtype, str(tensor.device))  # type: ignore[no-any-return]
+    return tensor.new_empty(shape)
+
+
+def engine_for(options: Options) -> Engine:
+    """The engine that runs the separate products of a call with these options."""
+    kept = {name: options[name] for name in ("threads", "engine", "gemm") if name in options}
+
+    def product(subscripts: Subscripts, operands: Sequence[Tensor]) -> Tensor:
+        with modes.autocast_off():
+            return plan(subscripts, operands, kept).run(operands)  # type: ignore[no-any-return]
+
+    return Engine(product, kept.get("engine", "auto"))
+
+
+def _remember(key: Hashable, operands: Sequence[Tensor], call: Any) -> None:
+    if len(_RECENT) >= _RECENT_KEYS:
+        _RECENT.clear()
+    others = _RECENT.get(key, ())[: _RECENT_PER_KEY - 1]
+    _RECENT[key] = (modes.matcher(operands), weakref.ref(call)), *others
+
+
+class _Recorded:
+    """A call on bare tensors of its working dtype, which records the gradients of `wanted`."""
+
+    def __init__(
+        self, call: Call, operands: Sequence[Tensor], wanted: tuple[int, ...], engine: Engine
+    ) -> None:
+        self.run: Callable[[Sequence[Tensor]], Tensor]
+        on_arrays = isinstance(call.runner, ArrayRunner)
+        if call.is_view or (on_arrays and not call.tree.blocks):
+            self.run = call.run  # torch's own operations, which autograd sees
+        elif call.runner is None or not Passes.exist_for(call, engine.choice):
+            self.run = partial(evaluate, call.tree, engine=engine)
+        else:
+            passes = Passes(call, operands, wanted)
+            self.run = lambda tensors: Einsum.apply(passes, engine, *tensors)
+
+
+def _recorded(call: Call, operands: Sequence[Tensor], options: Options) -> _Recorded:
+    wanted = tuple([i for i, x in enumerate(operands) if x.requires_grad])
+    return call.derive(wanted, lambda: _Recorded(call, operands, wanted, engine_for(options)))
+
+
+def _uniform(operands: Sequence[Tensor], options: Options) -> bool:
+    """Whether the kernels can read `operands` as they are."""
+    dtype = operands[0].dtype
+    if options.get("dtype") is not None or (dtype in _HALVES and operands[0].is_cpu):
+        return False
+    return not any([x.dtype != dtype or x.is_conj() or x.is_neg() for x in operands])
+
+
+def _compose(
+    subscripts: Subscripts,
+    operands: Sequence[Tensor],
+    out: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    options: Options,
+    contraction: Contraction,
+) -> Tensor:
+    """What `Call` does around a contraction, as operations that torch can see."""
+    call = plan(subscripts, operands, {**options, "engine": "array"}, out, alpha, beta)
+    if call.is_view:
+        return call.run(operands)  # type: ignore[no-any-return]
+    dtype, work = call.dtype, call.work_dtype
+    inputs = [x if x.dtype == dtype == work else x.to(dtype).to(work) for x in operands]
+    result = contraction(call, inputs, options)
+    if result is None:
+        result = evaluate(call.tree, inputs, engine_for(options))
+    if alpha != 1:
+        result = result * alpha
+    if out is not None:
+        return out.copy_(result + beta * out if beta != 0 else result)
+    result, strides = result.to(dtype), call.result_strides
+    if strides is None:
+        return result
+    if strides == c_strides(call.tree.network.result_shape):
+        return result.contiguous()
+    reverse = tuple(reversed(range(result.ndim)))
+    return result.permute(reverse).contiguous().permute(reverse)
+
+
+def _again(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor:
+    """Contract bare tensors along the tree of `call`."""
+    inputs = [x.resolve_conj().resolve_neg() for x in inputs]
+    engine = options.get("engine", "auto")
+
+    def replan() -> Call:
+        was = call.signature
+        plain = replace(
+            was.options, dtype=None, engine=engine, order="K" if was.out else was.options.order
+        )
+        operands = list(map(_TORCH.describe, inputs))
+        return Call(Signature(_TORCH, was.device, was.network, operands, plain), call.tree)
+
+    planned = call.derive(engine, replan)
+    if any([x.requires_grad for x in inputs]):
+        return _recorded(planned, inputs, options).run(inputs)
+    return planned.run(inputs)  # type: ignore[no-any-return]
+
+
+def _transformed(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor | None:
+    operator = OPERATOR.get()
+    return operator(call, inputs, options) if operator else None
+
+
+def _autocast(subscripts: Subscripts, operands: Sequence[Tensor]) -> list[Tensor]:
+    """`operands` as `torch.einsum` casts them. On the CPU only its matrix products are cast."""
+    kind = operands[0].device.type
+    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+        return list(operands)
+    if kind == "cpu":
+        network = parse(subscripts, [_TORCH.describe(x).shape for x in operands])
+        uses = Counter(c for term in network.terms for c in term if c not in network.output)
+        if max(uses.values(), default=0) < 2:
+            return list(operands)
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
+    ]
+
+
+def _as_tensors(operands: Sequence[Any], out: Any) -> Sequence[Tensor]:
+    """`operands` itself if it needs no conversion. CPU scalars follow the other tensors."""
+    if out is not None and not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, as the operands are, not {type(out).__name__}")
+    found = [x for x in operands if isinstance(x, Tensor)]
+    like = next((x for x in found if not x.is_cpu), found[0])
+    tensors = [_as_tensor(x, position, like) for position, x in enumerate(operands)]
+    return operands if all(map(is_, tensors, operands)) else tensors
+
+
+def _as_tensor(x: Any, position: int, like: Tensor) -> Tensor:
+    if isinstance(x, Tensor):
+        if x.layout is not torch.strided or x.is_nested:
+            kind = "is nested" if x.is_nested else f"has layout {x.layout}"
+            raise TypeError(f"operand {position} {kind}: make it dense first")
+        return x.to(like.device) if x.is_cpu and not like.is_cpu and not x.ndim else x
+    if isinstance(x, int | float | complex) and not hasattr(x, "dtype"):
+        return torch.full((), x, dtype=torch.result_type(like, x), device=like.device)
+    array = as_array(x, f"operand {position}")
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="))).to(like.device)

@@ -21,11 +21,24 @@ permute = torch.permute
 broadcast = torch.broadcast_to
 
 _HUGE_PAGE_BYTES = 2 << 20
+#: What planning assumes of an extent that depends on data.
+_UNKNOWN_EXTENT = 64
 
 
 def describe(array: Array) -> Operand:
-    plain = not (array.is_conj() or array.is_neg())
-    return Operand(tuple(array.shape), array.stride(), array.dtype, plain)
+    """Symbolic extents and strides are described by the values that they are traced with."""
+    shape, strides = tuple(array.shape), array.stride()
+    if type(array) is not torch.Tensor or type(array.numel()) is not int:
+        shape, strides = tuple(map(_example, shape)), tuple(map(_example, strides))
+    return Operand(shape, strides, array.dtype, not (array.is_conj() or array.is_neg()))
+
+
+def _example(size: Any) -> int:
+    if isinstance(size, torch.SymInt):
+        hint = size.node.hint
+        if hint is None or hint > 1:  # a plan for 0 or 1 holds for no other extent
+            return int(hint or _UNKNOWN_EXTENT)
+    return int(size)
 
 
 def as_dtype(spec: Any) -> Dtype:

@@ -41,7 +41,7 @@ def lower(job: Job, layout: Layout = longest_lived_first) -> Program:
 
     def emit(inputs: tuple[View, ...], node: int) -> View:
         if node == root and job.result_strides is not None:
-            strides = _label_strides(network.output, job.result_strides, sizes)
+            strides = label_strides(network.output, job.result_strides, sizes)
         else:
             labels = sorted(sorted(legs[node]), key=death.__getitem__, reverse=True)
             strides = dense_strides(layout(inputs, labels, summed_next[node]), sizes)
@@ -52,7 +52,7 @@ def lower(job: Job, layout: Layout = longest_lived_first) -> Program:
         return target
 
     def operand(node: int) -> View:
-        view = View(node, _label_strides(network.inputs[node], job.strides[node], sizes))
+        view = View(node, label_strides(network.inputs[node], job.strides[node], sizes))
         return emit((view,), node) if node == root or len(view.strides) > len(legs[node]) else view
 
     views: dict[int, View] = {}
@@ -64,7 +64,7 @@ def lower(job: Job, layout: Layout = longest_lived_first) -> Program:
     return Program(tuple(steps), sizes, count, intermediates, job.result_strides or result_strides)
 
 
-def _label_strides(
+def label_strides(
     labels: Iterable[int], strides: Iterable[int], sizes: Sequence[int]
 ) -> dict[int, int]:
     merged: dict[int, int] = {}

@@ -1,0 +1,1 @@
+"""Contractions of tensors that torch can differentiate, batch and trace."""

@@ -1,0 +1,250 @@
+"""Reverse mode in eager torch, on every route that a tensor can take."""
+
+import functools
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.gradients import drawn_equations, leaves, same_gradients, verify_gradients
+from support.libraries import DEVICE, cases, table
+from support.operands import host, lattice, letters, make
+from support.oracle import near, verify
+
+import strided_einsum as se
+
+torch = pytest.importorskip("torch")
+
+engines = cases("engine", ["auto", "compiled", "array"])
+CHAIN = "ab,bc,cd,de->ae", [(3, 4), (4, 5), (5, 6), (6, 2)]
+
+
+@engines
+@cases("dtype", ["f8", "c16"])
+@table(
+    "eq, shapes",
+    batched=("anb,cbn->nca", [(33, 3, 40), (35, 40, 3)]),
+    diagonal=("aab,bc->ca", [(3, 3, 4), (4, 2)]),
+    one_sided_sum=("axb,b->a", [(3, 4, 5), (5,)]),
+    broadcast=("nab,nbc->nac", [(1, 3, 1), (4, 5, 2)]),
+    network=("za,ab,zb,->z", [(4, 3), (3, 5), (4, 5), ()]),
+    empty=("ab,bc->ac", [(3, 0), (0, 2)]),
+)
+def test_gradients(rng, eq, shapes, dtype, engine):
+    call = functools.partial(se.einsum, eq, engine=engine)
+    verify_gradients(rng, eq, make(rng, "torch", shapes, dtype), call)
+
+
+def test_expanded_leaf(rng):
+    a, b = make(rng, "torch", [(1, 5), (5, 3)])
+    verify_gradients(rng, "ab,bc->ac", [a.expand(4, 5), b])
+
+
+def test_second_derivative_with_one_tensor_twice(rng):
+    x, m = make(rng, "torch", [4, (4, 4)])
+    hessian = torch.autograd.functional.hessian(lambda v: se.einsum("a,ab,b->", v, m, v), x)
+    near(hessian, host(m + m.T), x)
+
+
+def test_operand_changed_before_backward(rng):
+    a, b = make(rng, "torch", [(3, 4), (4, 5)])
+    want = np.broadcast_to(host(b).sum(1), (3, 4))
+    loss = se.einsum("ab,bc->ac", a.requires_grad_(), b).sum()
+    b.mul_(2)
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        assert "inplace" in str(error)
+    else:
+        near(a.grad, want, a)
+
+
+def test_result_changed_in_place(rng):
+    call = lambda a, b: se.einsum("ab,bc->ca", a, b).mul_(2).div_(2)
+    verify_gradients(rng, "ab,bc->ca", make(rng, "torch", [(3, 4), (4, 5)]), call)
+
+
+@cases("mode", ["no_grad", "inference_mode"])
+def test_gradients_return_after(rng, mode):
+    operands = [x.requires_grad_() for x in make(rng, "torch", [(7, 4), (4, 6)])]
+    with getattr(torch, mode)():
+        assert not verify("ab,bc->ac", *operands).requires_grad
+    verify_gradients(rng, "ab,bc->ac", operands)
+
+
+@cases("engine", ["auto", "compiled"])
+@settings(max_examples=40 if DEVICE.type == "cpu" else 6, deadline=None, derandomize=True)
+@given(drawn_equations(), st.sampled_from(["f8", "c16"]), st.data())
+def test_gradcheck_on_drawn_equations(engine, problem, dtype, data):
+    eq, shapes = problem
+    operands = make(np.random.default_rng(0), "torch", shapes, dtype)
+    for i in data.draw(st.sets(st.integers(0, len(shapes) - 1), min_size=1)):
+        operands[i].requires_grad_()
+    call = functools.partial(se.einsum, eq, engine=engine)
+    checks = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(call, operands, check_forward_ad=True, **checks)
+    assert torch.autograd.gradgradcheck(call, operands, check_fwd_over_rev=True, **checks)
+
+
+@engines
+@table(
+    "ours, theirs",
+    alpha=(lambda e, *x, **k: se.einsum(e, *x, alpha=-2.5, **k), lambda r: -2.5 * r),
+    complex_alpha=(lambda e, *x, **k: se.einsum(e, *x, alpha=2j, **k), lambda r: 2j * r),
+    fortran=(lambda e, *x, **k: se.einsum(e, *x, order="F", **k), lambda r: r),
+    wider=(lambda e, *x, **k: se.einsum(e, *x, dtype=torch.complex128, **k), lambda r: r + 0j),
+    out=(lambda e, *x, **k: se.einsum(e, *x, out=x[0].new_empty(2, 3).T, **k), lambda r: r),
+    number=(lambda e, *x, **k: se.einsum("," + e, 3, *x, **k), lambda r: 3 * r),
+    plan=(lambda e, *x, **k: se.plan(e, *x, **k)(*x), lambda r: r),
+    plan_of_shapes=(
+        lambda e, *x, **k: se.plan(e, *CHAIN[1], shapes=True, **k)(*x),
+        lambda r: r,
+    ),
+    sliced=(lambda e, *x, **k: se.einsum(e, *x, sliced="ac", **k), lambda r: r),
+)
+def test_keywords_keep_gradients(rng, ours, theirs, engine):
+    eq, shapes = CHAIN
+    operands = leaves(rng, shapes)
+    for _ in range(2):
+        same_gradients(
+            ours(eq, *operands, engine=engine), theirs(torch.einsum(eq, *operands)), operands
+        )
+
+
+@engines
+def test_beta_passes_gradient_to_what_out_held(rng, engine):
+    a, b, c = operands = leaves(rng, [(3, 4), (4, 5), (3, 5)])
+    got = se.einsum("ab,bc->ac", a, b, out=c * 1, alpha=2, beta=3, engine=engine)
+    same_gradients(got, 2 * a @ b + 3 * c, operands)
+    got = se.einsum("ab,bc->ac", a.detach(), b.detach(), out=c * 1, beta=3, engine=engine)
+    same_gradients(got, (a @ b).detach() + 3 * c, [c])
+
+
+def test_out_that_autograd_saved_is_caught(rng):
+    a, b, c = make(rng, "torch", [(3, 3)] * 3)
+    loss = (a.requires_grad_() * c).sum()
+    se.einsum("ab,bc->ac", b, b, out=c)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_other_functions_keep_gradients(rng):
+    a, b = operands = leaves(rng, [(3, 40, 50), (50, 40, 20)])
+    axes = [1, 2], [1, 0]
+    same_gradients(se.tensordot(a, b, axes), torch.tensordot(a, b, axes), operands)
+    same_gradients(se.transpose(a, [2, 0, 1]), a.permute(2, 0, 1), [a])
+    copy = se.permute(a, [2, 0, 1])
+    assert copy.is_contiguous()
+    same_gradients(copy, a.permute(2, 0, 1), [a])
+
+
+def test_stripped_exponent_keeps_gradients(rng):
+    eq, shapes = CHAIN
+    operands = leaves(rng, shapes)
+    mantissa, exponent = se.einsum(eq, *operands, strip_exponent=True)
+    same_gradients(mantissa * 10.0**exponent, torch.einsum(eq, *operands), operands)
+
+
+@engines
+def test_conjugate_negative_and_real_operands(rng, engine):
+    a, b, c = operands = leaves(rng, [(3, 4), (4, 5), (5, 2)], "c16")
+    views = a.conj(), b.conj().imag, c
+    assert views[1].is_neg()
+    got = se.einsum("ab,bc,cd->ad", *views, engine=engine)
+    same_gradients(got.conj(), (views[0] @ (views[1] + 0j) @ c).conj(), operands)
+
+
+@engines
+@cases("dtype", ["float16", "bfloat16", "float32"])
+def test_gradients_have_the_operands_dtype(rng, dtype, engine):
+    eq, shapes = CHAIN
+    exact = leaves(rng, shapes)
+    operands = [x.detach().to(getattr(torch, dtype)).requires_grad_() for x in exact]
+    se.einsum(eq, *operands, engine=engine).sum().backward()
+    torch.einsum(eq, *exact).sum().backward()
+    for x, y in zip(operands, exact):
+        near(x.grad, host(y.grad), x, rtol=8 * torch.finfo(x.dtype).eps)
+
+
+@cases("dtype", ["f8", "c16"])
+@cases("step", [1, 3, 100])
+def test_network_with_some_operands_wanted(rng, step, dtype):
+    terms = lattice(4, 4)
+    operands = make(rng, "torch", [(3,) * len(term) for term in terms], dtype)
+    wanted = [x.requires_grad_() for x in operands[::step]]
+    eq = letters(terms, [0, 9])
+    same_gradients(
+        se.einsum(eq, *operands, engine="compiled"),
+        se.einsum(eq, *operands, engine="array"),
+        wanted,
+    )
+
+
+def test_large_intermediates_that_are_computed_again(rng):
+    operands = leaves(rng, [(1 << 14, 4), *[(4, 4)] * 5])
+    path = [(0, 1), (0, 4), (0, 3), (0, 2), (0, 1)]
+    got = se.einsum("za,ab,bc,cd,de,ef->zf", *operands, optimize=path)
+    same_gradients(got, functools.reduce(torch.matmul, operands), operands)
+
+
+def test_only_the_gradient_asked_for(rng):
+    a, b, c = leaves(rng, [(300, 300)] * 3)
+    got = se.einsum("ab,bc,cd->ad", a, b, c)
+    same_gradients(got, a @ b @ c, [b])
+    got.sum().backward(inputs=[c])
+    assert a.grad is None and b.grad is None
+    near(c.grad, host((a @ b).sum(0)[:, None].expand(300, 300)), c)
+
+
+def test_calls_in_flight_keep_their_own_tapes(rng):
+    eq, shapes = CHAIN
+    batches = [leaves(rng, shapes) for _ in range(3)]
+    results = [se.einsum(eq, *operands, engine="compiled") for operands in batches]
+    for got, operands in [*zip(results, batches)] * 2:
+        same_gradients(got, torch.einsum(eq, *operands), operands)
+
+
+def test_sole_wanted_operand_is_not_kept(rng):
+    a, b = make(rng, "torch", [(3, 4), (4, 5)])
+    x = a.requires_grad_() * 2
+    got, alive = se.einsum("ab,bc->ac", x, b, engine="compiled"), weakref.ref(x)
+    del x
+    assert alive() is None
+    same_gradients(got, 2 * a @ b, [a])
+
+
+def test_repeated_call_notices_every_change(rng):
+    a, b = make(rng, "torch", [(4, 4), (4, 4)], "c16")
+    variants = [(a, a), (a, b), (a, b.T), (a, b.conj()), (a, b.real), (a, b[:, :2]), (b, b)]
+    for operands in variants * 2:
+        assert not verify("ab,bc->ac", *operands, engine="compiled").requires_grad
+    a.requires_grad_()
+    same_gradients(se.einsum("ab,bc->ac", a, a, engine="compiled"), a @ a, [a])
+
+
+@cases("reentrant", [False, True])
+def test_checkpoint(rng, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    eq, shapes = CHAIN
+    operands = leaves(rng, shapes)
+    call = functools.partial(se.einsum, eq, engine="compiled")
+    checkpoint(call, *operands, use_reentrant=reentrant).sum().backward()
+    for x, want in zip(operands, torch.autograd.grad(torch.einsum(eq, *operands).sum(), operands)):
+        near(x.grad, host(want), x)
+
+
+@cases("dtype", ["f8", "c16"])
+@cases("limit", [60, "6KB"])
+def test_gradients_under_a_memory_limit(rng, limit, dtype):
+    eq, shapes = "ab,bcz,cd,deez,ea->az", [(11, 12), (12, 13, 3), (13, 9), (9, 10, 10, 3), (10, 11)]
+    operands = leaves(rng, shapes, dtype)
+    call = functools.partial(se.einsum, eq, memory_limit=limit, engine="compiled")
+    same_gradients(call(*operands), torch.einsum(eq, *operands), operands)
+
+
+def test_second_derivatives_of_slices(rng):
+    eq, shapes = CHAIN
+    call = functools.partial(se.einsum, eq, sliced="ec", engine="compiled")
+    assert torch.autograd.gradgradcheck(call, leaves(rng, shapes), fast_mode=True)

@@ -1,7 +1,13 @@
 """A fast einsum engine for tensor networks."""
 
+from typing import TYPE_CHECKING
+
 from .api import einsum, permute, release_memory, tensordot, transpose
 from .instances import Instance, load_instance
+from .integrations import route_dask, route_pyscf, route_quimb, route_torch
+
+if not TYPE_CHECKING:
+    from .integrations.namespace import lookup as __getattr__  # noqa: F401
 
 __all__ = [
     "Instance",
@@ -9,6 +15,10 @@ __all__ = [
     "load_instance",
     "permute",
     "release_memory",
+    "route_dask",
+    "route_pyscf",
+    "route_quimb",
+    "route_torch",
     "tensordot",
     "transpose",
 ]

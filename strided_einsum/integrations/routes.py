@@ -1,0 +1,85 @@
+"""One function for each host. A host is imported only when it is routed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..api import einsum, tensordot
+from ..options import Options
+
+
+def route_torch(**options: Any) -> ExitStack:
+    """Send this thread's calls of `torch.einsum` to the engine, however it was imported."""
+    from .torch_mode import EinsumMode
+
+    stack = _new_stack(options)
+    stack.enter_context(EinsumMode(options))
+    return stack
+
+
+def route_pyscf(**options: Any) -> ExitStack:
+    """Send `pyscf.lib.einsum` and `pyscf.lib.contract` to the engine.
+
+    PySCF's modules bind those functions as they are imported. Both look pytblis up on each call,
+    so standing in for it reaches every module, and undoing that leaves nothing behind.
+    """
+    from pyscf.lib import numpy_helper
+
+    def contract(subscripts: str, *operands: Any, **keywords: Any) -> Any:
+        # PySCF's C routines and in-place sums want C order, but transposes must stay views.
+        layout = {"order": "C"} if len(operands) > 1 else {}
+        return einsum(subscripts, *operands, **{**layout, **options, **keywords})
+
+    stack = _new_stack(options)
+    _replace(stack, numpy_helper, "pytblis", SimpleNamespace(einsum=contract, contract=contract))
+    _replace(stack, numpy_helper, "EINSUM_BACKEND", "pytblis")
+    return stack
+
+
+def route_dask(**options: Any) -> ExitStack:
+    """Send dask.array's `einsum` and `tensordot` on NumPy chunks in this process to the engine."""
+    from dask.array import dispatch
+
+    stack = _new_stack(options)
+    for lookup, ours in [(dispatch.einsum_lookup, einsum), (dispatch.tensordot_lookup, tensordot)]:
+        theirs = lookup.dispatch(np.ndarray)
+        lookup.register(np.ndarray, partial(_on_chunks, partial(ours, **options), theirs))
+        stack.callback(lookup.register, np.ndarray, theirs)
+    return stack
+
+
+def route_quimb() -> ExitStack:
+    """Make the engine quimb's backend for contractions and for the operators of DMRG."""
+    import quimb.tensor
+
+    stack = ExitStack()
+    for backend in (quimb.tensor.contract_backend, quimb.tensor.tensor_linop_backend):
+        stack.enter_context(backend("strided_einsum", set_globally=True))
+    return stack
+
+
+def _new_stack(options: dict[str, Any]) -> ExitStack:
+    Options.of(**options)  # a bad option is refused here, and not deep inside the host
+    return ExitStack()
+
+
+def _replace(stack: ExitStack, module: Any, name: str, value: Any) -> None:
+    if hasattr(module, name):
+        stack.callback(setattr, module, name, getattr(module, name))
+    else:
+        stack.callback(delattr, module, name)
+    setattr(module, name, value)
+
+
+def _on_chunks(
+    ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **keywords: Any
+) -> Any:
+    """dask dispatches on one chunk's class, so masked and sparse chunks arrive here too."""
+    plain = all(type(x) in (str, np.ndarray) for x in args)
+    return (ours if plain else theirs)(*args, **keywords)

@@ -1,0 +1,30 @@
+"""Catches `torch.einsum`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..api import einsum
+
+
+class EinsumMode(TorchFunctionMode):
+    """Leaves to torch the operands that have an einsum of their own: subclasses and sparse ones."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__()
+        self._options = options
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.einsum and all(_is_dense(x) for x in args[1:]):
+            return einsum(*args, **self._options)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _is_dense(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return all(map(_is_dense, x))
+    plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
+    return plain and x.layout is torch.strided and not x.is_nested

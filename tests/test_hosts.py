@@ -1,0 +1,173 @@
+"""Other libraries, run for real on the engine."""
+
+import numpy as np
+import opt_einsum
+import pytest
+from support.libraries import both, cases, torch
+from support.operands import draw, host, make
+from support.oracle import agree, expect, near
+
+import strided_einsum as se
+from strided_einsum.cache import CALLS
+
+BACKEND = "strided_einsum"
+NETWORK = "abx,bcx,cdd,dey->yea", [(3, 4, 2), (4, 5, 2), (5, 6, 6), (6, 7, 3)]
+
+
+def uses_engine(action):
+    """Whether `action` plans any call of ours, and its result."""
+    se.release_memory()
+    result = action()
+    return bool(CALLS), result
+
+
+def on_engine(action):
+    used, result = uses_engine(action)
+    assert used
+    return result
+
+
+@both
+def test_opt_einsum(rng, lib):
+    eq, shapes = NETWORK
+    operands = make(rng, lib, shapes)
+    want = expect(eq, operands)
+    agree(on_engine(lambda: opt_einsum.contract(eq, *operands, backend=BACKEND)), *want)
+    expression = opt_einsum.contract_expression(eq, *operands[:2], *shapes[2:], constants=[0, 1])
+    agree(on_engine(lambda: expression(*operands[2:], backend=BACKEND)), *want)
+
+
+@both
+@cases("strip", [False, True])
+@cases("sliced", ["", "c", "ye"])
+def test_cotengra(rng, lib, sliced, strip):
+    cotengra = pytest.importorskip("cotengra")
+    eq, shapes = NETWORK
+    operands = make(rng, lib, shapes)
+    tree = cotengra.einsum_tree(eq, *shapes, canonicalize=False)
+    for label in sliced:
+        tree.remove_ind_(label)
+    for how in [{"backend": BACKEND}, {"implementation": (se.einsum, se.tensordot)}]:
+        got = on_engine(lambda how=how: tree.contract(operands, strip_exponent=strip, **how))
+        near(got[0] * 10 ** got[1] if strip else got, expect(eq, operands)[0], operands[0])
+
+
+def test_torch_gradients_through_a_host(rng):
+    eq, shapes = NETWORK
+    operands = [x.requires_grad_() for x in make(rng, "torch", shapes)]
+    results = opt_einsum.contract(eq, *operands, backend=BACKEND), torch.einsum(eq, *operands)
+    for got, want in zip(*[torch.autograd.grad(y.square().sum(), operands) for y in results]):
+        near(got, host(want), want)
+
+
+def test_helper_names_stay_out_of_the_public_ones():
+    assert not {"max", "abs"} & {*se.__all__, *dir(se)}
+    with pytest.raises(AttributeError, match="nonesuch"):
+        se.nonesuch  # noqa: B018
+
+
+def test_xarray(rng):
+    xarray = pytest.importorskip("xarray")
+    a = xarray.DataArray(draw(rng, (3, 4, 5)), dims=["time", "x", "y"])
+    b = xarray.DataArray(draw(rng, (5, 4, 2)), dims=["y", "x", "z"])
+    for dim in ["x", ["x", "y"], ...]:
+        got = on_engine(lambda dim=dim: xarray.dot(a, b, dim=dim, backend=BACKEND))
+        xarray.testing.assert_allclose(got, xarray.dot(a, b, dim=dim))
+
+
+@cases("dense", [False, True])
+def test_quimb_dmrg(dense):
+    qtn = pytest.importorskip("quimb.tensor")
+    hamiltonian = qtn.MPO_ham_heis(8)
+    exact = np.linalg.eigvalsh(hamiltonian.to_dense())[0]
+    start = qtn.MPS_rand_state(8, 4, seed=0)
+    with se.route_quimb():
+        dmrg = qtn.DMRG2(hamiltonian, bond_dims=16, p0=start)
+        dmrg.opts["local_eig_ham_dense"] = dense
+        on_engine(lambda: dmrg.solve(tol=1e-8))
+    assert dmrg.energy == pytest.approx(exact, abs=1e-6)
+    assert qtn.get_contract_backend() is qtn.get_tensor_linop_backend() is None
+
+
+def test_quimb_circuit():
+    qtn = pytest.importorskip("quimb.tensor")
+    circuit = lambda: qtn.circ_ansatz_1D_brickwork(6, 4, seed=0)
+    want = circuit().to_dense()[0b010011, 0]
+    with se.route_quimb():
+        assert on_engine(lambda: circuit().amplitude("010011")) == pytest.approx(want)
+        assert len(list(circuit().sample(2, seed=0))) == 2
+
+
+@cases("method", ["CCSD", "UCCSD", "GCCSD"])
+def test_pyscf(method):
+    pytest.importorskip("pyscf")
+    from pyscf import cc, gto, lib
+
+    water = gto.M(atom="O 0 0 0; H 0 0.76 0.59; H 0 -0.76 0.59", basis="sto-3g", verbose=0)
+    with lib.with_omp_threads(1):
+        field = water.RHF().run()
+        field = {"UCCSD": field.to_uhf, "GCCSD": field.to_ghf}.get(method, lambda: field)()
+        energy = lambda: getattr(cc, method)(field).run().e_corr
+        with se.route_pyscf():
+            got = on_engine(energy)
+        assert uses_engine(energy) == (False, pytest.approx(got, abs=1e-9))
+
+
+def test_pyscf_accumulates_and_keeps_views(rng):
+    lib = pytest.importorskip("pyscf.lib")
+    a, b, c = make(rng, "np", [(60, 50), (50, 70), (70, 60)])
+    want = 2 * a @ b + 3 * c.T
+    with se.route_pyscf():
+        on_engine(lambda: lib.contract("ab,bc->ac", a, b, alpha=2, beta=3, out=c.T))
+        assert np.shares_memory(lib.einsum("ab->ba", a), a)
+    near(c.T, want, a)
+
+
+def test_dask(rng):
+    da = pytest.importorskip("dask.array")
+    a, b = make(rng, "np", [(6, 8, 4), (8, 4, 5)])
+    x, y = da.from_array(a, chunks=3), da.from_array(b, chunks=3)
+    want = expect("abc,bcd->ad", [a, b])
+    masked = da.ma.masked_less(y, 0)
+    want_masked = da.tensordot(x, masked).compute()
+    actions = [da.einsum("abc,bcd->ad", x, y).compute, da.tensordot(x, y).compute]
+    routing = se.route_dask()
+    for action in actions:
+        agree(on_engine(action), *want)
+    agree(da.einsum("abc,bcd->ad", x, y).compute(), *want)
+    assert np.ma.allclose(da.tensordot(x, masked).compute(), want_masked)
+    da.einsum("abc,bcd->ad", x, masked).compute()
+    routing.close()
+    assert not any(uses_engine(action)[0] for action in actions)
+
+
+def test_torch_einsum_is_routed(rng):
+    einsum = torch.einsum  # bound before routing, as `from torch import einsum` does
+    a, b = make(rng, "torch", [(3, 4), (4, 5)])
+    want = expect("ab,bc->ca", [a, b])
+    calls = [
+        lambda: einsum("ab,bc->ca", a, b),
+        lambda: einsum("ab,bc->ca", [a, b]),
+        lambda: einsum(a, [0, 1], b, [1, 2], [2, 0]),
+    ]
+    with se.route_torch(engine="compiled"):
+        for call in calls:
+            agree(on_engine(call), *want)
+        einsum("ab,bc->", a.requires_grad_(), b).backward()
+    near(a.grad, host(b.sum(1).expand(3, 4)), a)
+    assert not any(uses_engine(call)[0] for call in calls)
+
+
+def test_torch_routing_under_compile(rng):
+    a, b = make(rng, "torch", [(3, 4), (4, 5)])
+    call = torch.compile(
+        lambda: torch.einsum("ab,bc->ca", a, b), backend="aot_eager", fullgraph=True
+    )
+    with se.route_torch(engine="compiled"):
+        agree(on_engine(call), *expect("ab,bc->ca", [a, b]))
+    torch.compiler.reset()
+
+
+def test_torch_bad_option_is_refused_at_once():
+    with pytest.raises(TypeError, match="thread"):
+        se.route_torch(thread=1)

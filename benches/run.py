@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from .harness import session
 from .harness.cases import Case, limit_cases, read_instances
+from .harness.engines import GPU_PEERS
 from .harness.report import Comparison, compare, figure, summarize, table
 from .harness.session import Session
 
@@ -23,11 +24,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--dtype", help="default: each instance's own")
     add("--no-path", action="store_true", help="call each engine with its default path search")
     add("--first-call", action="store_true", help="compare first calls rather than repeated ones")
+    add("--backward", action="store_true", help="time the call and every operand's gradient")
     add("--no-limits", action="store_true", help="skip the plain GEMMs and the copy")
     add("--all-peers", action="store_true", help="print every peer's time, and why any failed")
     add("--label", help="what benches.plot calls this run")
     session.add_arguments(parser, budget=0.5)
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.backward:
+        args.tensors = args.no_limits = True
+        args.peers = GPU_PEERS if args.peers is None else args.peers
+    return args
 
 
 def make_cases(args: argparse.Namespace) -> Iterator[Case]:
@@ -36,7 +42,8 @@ def make_cases(args: argparse.Namespace) -> Iterator[Case]:
         instance = dataclasses.replace(
             instance, shapes=shapes or instance.shapes, dtype=args.dtype or instance.dtype
         )
-        yield Case(instance, args.device, args.threads, "none" if args.no_path else "all")
+        path_for = "none" if args.no_path else "all"
+        yield Case(instance, args.device, args.threads, path_for, backward=args.backward)
 
 
 def limit_rates(case: Case, results: Session, gemm: str) -> tuple[float | None, float | None]:

@@ -30,6 +30,8 @@ class Case:
     dtypes: tuple[str, ...] | None = None
     #: If set, the call is `out = result + beta * out`.
     beta: float | None = None
+    #: Whether the call goes on to the gradients of all operands.
+    backward: bool = False
 
     @property
     def dtype(self) -> str:
@@ -41,7 +43,8 @@ class Case:
         i = self.instance
         call = (i.equation, i.shapes, i.strides, i.order, i.path, self.dtypes, self.beta)
         digest = hashlib.sha256(repr((call, self.path_for)).encode()).hexdigest()[:10]
-        return f"{i.name} {self.dtype} {self.device} threads={self.threads} {digest}"
+        key = f"{i.name} {self.dtype} {self.device} threads={self.threads} {digest}"
+        return f"{key} backward" if self.backward else key
 
     @cached_property
     def _path_and_cost(self) -> tuple[list[tuple[int, ...]], float]:
@@ -59,7 +62,11 @@ class Case:
     @property
     def flops(self) -> float:
         """Real operations along `path`."""
-        return self._path_and_cost[1] * (4 if "complex" in self.dtype else 1)
+        return (
+            self._path_and_cost[1]
+            * (4 if "complex" in self.dtype else 1)
+            * (3 if self.backward else 1)
+        )
 
     @property
     def least_bytes(self) -> int:

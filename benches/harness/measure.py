@@ -42,14 +42,19 @@ def measure(
     if case.beta is not None:
         ones = np.ones(case.instance.network.result_shape, case.dtype)
         out = case.place(ones, library, case.dtype)
-    call = _synchronized(ENGINES[engine].build(case, operands, out), case.device)
+    call = ENGINES[engine].build(case, operands, out)
+    call = _synchronized(
+        _with_gradients(call, operands, case) if case.backward else call, case.device
+    )
 
     started()
     start = time.perf_counter()
     result = call()
     run: Run = {"first_seconds": time.perf_counter() - start}
     started()
-    if engine not in YARDSTICKS:
+    if case.backward:
+        run["fingerprint"] = [float(gradient.abs().mean().log()) for gradient in result]
+    elif engine not in YARDSTICKS:
         run["fingerprint"] = fingerprint(result, case)
     del result
 
@@ -62,6 +67,18 @@ def measure(
     times = _timings(call, budget, best, batch=case.device == "cpu")
     run |= {"seconds": statistics.median(times), "calls": len(times)}
     return run | {"load": foreign_load(), "peak": peak_bytes()}
+
+
+def _with_gradients(call: Callable[[], Any], operands: list[Any], case: Case) -> Callable[[], Any]:
+    """`call` and its backward pass, from a random C-order cotangent."""
+    import torch
+
+    shape = case.instance.network.result_shape
+    weights = np.asarray(np.random.default_rng(1).random(shape, np.float32) + 0.5)
+    cotangent = case.place(weights, "torch", case.dtype)
+    for x in operands:
+        x.requires_grad_()
+    return lambda: torch.autograd.grad(call(), operands, cotangent)
 
 
 def _timings(call: Callable[[], Any], budget: float, best: float, batch: bool) -> list[float]:

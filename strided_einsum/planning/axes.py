@@ -14,6 +14,9 @@ from ..program import Step
 #: `(extent, stride, stride, ...)`, with one stride for each tensor that the loop nest touches.
 Axis = tuple[int, ...]
 
+#: The roles of a label in a step, which index `Roles`.
+BATCH, M, N, K = range(4)
+
 
 class Roles(NamedTuple):
     """A step's axes, as `(extent, stride in A, stride in B, stride in C)`; 0 where absent."""

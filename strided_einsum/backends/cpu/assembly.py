@@ -12,7 +12,7 @@ from strided_einsum_kernels.cpu.prefetch import announce
 
 from ...job import StepReport
 from ...planning.arena import Lifetime, place
-from ...planning.axes import Axis, dense_strides
+from ...planning.axes import Axis
 from ...program import Program, Step, View
 from .blocks import LINE_BYTES, Machine
 from .fusion import P, Group, fuse_steps
@@ -101,14 +101,16 @@ class _Fused:
         sizes = list(self._sizes)
         for label, axis in zip(self._chunks, axes):
             sizes[label] = axis[0]
-        elements = {b: _size(x, sizes) for b, x in self._inside.items()}
+        inside_strides, elements = {}, {}
+        for buffer, view in self._inside.items():
+            inside_strides[buffer], elements[buffer] = self._dense(view, sizes)
         offsets, size_bytes = _place(self._machine, [[step] for step in self._steps], elements)
         outside = {id(view): ref for view, ref in zip(self.outside, refs)}
 
         def shrink(view: View) -> View:
             strides = view.strides
             if view.buffer in self._inside:
-                strides = dense_strides(sorted(strides, key=strides.__getitem__), sizes)
+                strides = inside_strides[view.buffer]
             return View(view.buffer, {c: s for c, s in strides.items() if sizes[c] > 1})
 
         ahead = [
@@ -131,6 +133,17 @@ class _Fused:
                 built.append(build(self._machine, block, sizes, places, 1, self._count, rate))
         self.reports = self.reports or [report for _, report in built]
         return sequence([announce(lines)] * bool(rate) + [op for op, _ in built])
+
+    def _dense(self, view: View, sizes: Sequence[int]) -> tuple[dict[int, int], int]:
+        """The strides and elements of an intermediate's block."""
+        strides, size, lanes = {}, 1, self._machine.lanes
+        for label in sorted(view.strides, key=view.strides.__getitem__):
+            strides[label] = size
+            size *= sizes[label]
+            if label in self._chunks and size == sizes[label] >= 4 * lanes:
+                # Rows start aligned, and an odd number of vectors apart to use every cache set.
+                size = (-(-size // lanes) | 1) * lanes
+        return strides, size
 
     def _whole(self, step: Step, block: StepReport, threads: int) -> StepReport:
         """The report of a full block, scaled to all blocks."""

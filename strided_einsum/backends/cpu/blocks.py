@@ -27,6 +27,8 @@ class Machine:
     def __init__(self, dtype: str) -> None:
         self.dtype, self.item = dtype, ITEM_BYTES[dtype]
         self.vector_bytes, self.registers = host().vector_bytes, host().registers
+        #: Scalars per element.
+        self.parts = 2 if dtype.startswith("complex") else 1
         self.lanes = self.vector_bytes // self.item
         #: The elements in a block that stays in L2 beside a few others.
         self.block = host().l2_bytes // 4 // self.item
@@ -86,6 +88,15 @@ class Machine:
             bodies.append(body(list(block), inner))
         self.threads = max(self.threads, threads)
         return control.loop(refs, cuts, bodies, threads)
+
+
+def vector_width(length: int, widest: int) -> int:
+    """The widest vector, a power of two, that fits in a run of `length`."""
+    return min(widest, 1 << (length.bit_length() - 1))
+
+
+def vector_count(length: int, widest: int) -> int:
+    return -(-length // vector_width(length, widest))
 
 
 def nearest(axis: Axis) -> int:

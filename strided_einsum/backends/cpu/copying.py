@@ -15,7 +15,7 @@ from strided_einsum_kernels.cpu.stream import stream
 from strided_einsum_kernels.cpu.transpose import transpose
 
 from ...planning.axes import Axis, extent, fuse, offsets
-from .blocks import Machine, grow, nearest
+from .blocks import Machine, grow, nearest, vector_count, vector_width
 from .lookahead import scattered
 
 SOURCE, TARGET = 1, 2
@@ -87,7 +87,7 @@ def copy_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: in
     if axes and axes[0][1:] == (item, item):
         run = axes.pop(0)[0] * item
         if run >= machine.vector_bytes or run & (run - 1):
-            width = min(machine.vector_bytes, _floor_power(run))
+            width = vector_width(run, machine.vector_bytes)
             starts = _starts(run, width)[:, None].repeat(2, 1)
             return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead)
         item = run
@@ -107,7 +107,7 @@ def tile_axes(
         rest = list(axes)
         runs = {first: _take_run(rest, first, item, widest)}
         runs[second] = _take_run(rest, second, item, widest)
-        moves = sum([_vector_count(extent(run), widest) / extent(run) for run in runs.values()])
+        moves = sum([vector_count(extent(run), widest) / extent(run) for run in runs.values()])
         options.append((moves, runs[TARGET], runs[SOURCE], rest))
         if moves * widest <= 2.4:
             break
@@ -117,7 +117,7 @@ def tile_axes(
 def _take_run(axes: list[Axis], tensor: int, item: int, widest: int) -> list[Axis]:
     """Move out of `axes` the first few that are contiguous in `tensor`: enough to fill vectors."""
     run, length = [], 1
-    while length < widest or _vector_count(length, widest) * widest > 1.25 * length:
+    while length < widest or vector_count(length, widest) * widest > 1.25 * length:
         axis = next((axis for axis in axes if axis[tensor] == length * item), None)
         if axis is None:
             break
@@ -130,7 +130,7 @@ def _take_run(axes: list[Axis], tensor: int, item: int, widest: int) -> list[Axi
 def _vectors(run: list[Axis], tensor: int, widest: int) -> Table:
     """For each vector of a run of `tensor`: its offset, then its items' in the other tensor."""
     table = offsets(run, 2)
-    width = min(widest, _floor_power(len(table)))
+    width = vector_width(len(table), widest)
     starts = _starts(len(table), width)[:, None]
     return np.hstack([table[starts, tensor - 1], table[starts + np.arange(width), 2 - tensor]])
 
@@ -152,11 +152,3 @@ def _starts(length: int, width: int) -> Table:
     starts = np.arange(0, length, width)
     starts[-1] = length - width
     return starts
-
-
-def _floor_power(number: int) -> int:
-    return 1 << (number.bit_length() - 1)
-
-
-def _vector_count(length: int, widest: int) -> int:
-    return -(-length // min(widest, _floor_power(length)))

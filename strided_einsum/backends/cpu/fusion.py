@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from ...program import Program, View
 from .blocks import Machine, even_chunk
 
-P = dict(run=8, block=.5, fbig=8)
+P = dict(run=8, block=.5, fbig=8, pad=1)
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,16 @@ def cache_lines(machine: Machine, blocks: Iterable[tuple[int, Sequence[Axis], bo
         starts = offsets(moving, 1)
         if starts.size * run.size * LINE_BYTES > 3 * machine.block * machine.item:
             continue  # it would push the current block out of the cache
-        if not written or scattered(starts):
-            tables.append((starts + run).ravel() & ~3 | number)
+        lines = (starts + run).ravel()
+        if not written or (scattered(starts) and not _conflicting(machine, lines)):
+            tables.append(lines & ~3 | number)
     return np.concatenate(tables)
+
+
+def _conflicting(machine: Machine, lines: Table) -> bool:
+    """Whether these lines would evict each other from a 16-way L2."""
+    sets = 4 * machine.block * machine.item // (16 * LINE_BYTES)
+    return bool(np.bincount(lines // LINE_BYTES % sets).max() > 12)
 
 
 def scattered(byte_offsets: Table) -> bool:

@@ -9,12 +9,11 @@ from strided_einsum_kernels.cpu.ops import Op, Ref
 
 from ...job import StepReport
 from ...model.cpu import STEP_SECONDS, step_seconds
-from ...planning.axes import Axis, Roles, extent, fuse, roles
+from ...planning.axes import BATCH, K, M, extent, roles
 from ...program import Step
 from .blocks import Machine
 from .contraction import Contraction
 from .copying import copy
-from .strategy import BATCH, K, M, choose
 
 #: Up to this many multiplications, planning a step costs more than a hundred runs of it gain.
 TINY = 2048
@@ -49,12 +48,9 @@ def build(
         op = copy(machine, [(size, a, c) for size, a, _, c in axes.m], refs, threads)
         kernel, copied = "copy", m
     else:
-        strategy = choose(machine, axes, inputs)
-        contraction = Contraction(machine, strategy, inputs, threads, fetch_rate)
-        op = contraction.op([refs[0], *refs[-2:]], step.accumulate)
-        a, b, c = contraction.packs
-        packs = (b, a, c) if strategy.swapped else (a, b, c)
-        kernel = "reduce" if inputs == 1 else _KERNELS[strategy.role]
+        contraction = Contraction(machine, axes, inputs, threads, fetch_rate)
+        op, packs = contraction.op([refs[0], *refs[-2:]], step.accumulate), contraction.packs
+        kernel = "reduce" if inputs == 1 else _KERNELS[contraction.role]
         if any(packs):
             kernel += ", packs " + "".join([name for name, on in zip("ABC", packs) if on])
         copied = sum([size for size, on in zip(elements, packs) if on])
@@ -63,10 +59,3 @@ def build(
 
 def useful_threads(seconds: float, threads: int) -> int:
     return max(1, min(threads, int(seconds / SECONDS_PER_THREAD)))
-
-
-def reduce_partials(
-    machine: Machine, kept: list[Axis], copies: Axis, source: Ref, target: Ref, accumulate: bool
-) -> Op:
-    strategy = choose(machine, Roles([], fuse(kept, 3), [], [copies]), 1)
-    return Contraction(machine, strategy, 1, 1, 0.0).op([source, source, target], accumulate)

@@ -7,15 +7,15 @@ Costs are in cycles of a core with two vector multiply-adds and two vector loads
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
-from ...planning.axes import Axis, Roles, extent
-from .blocks import Machine
+from ...planning.axes import BATCH, Axis, K, M, N, Roles, extent
+from .blocks import Machine, vector_count, vector_width
+from .tile_shapes import tile_shape
 
 A, B, C = 1, 2, 3
-BATCH, M, N, K = range(4)
 
 _Tagged = tuple[Axis, int]
 
@@ -35,19 +35,26 @@ class Strategy(NamedTuple):
     scattered: tuple[bool, bool, bool]
 
 
+class _Choice(NamedTuple):
+    cycles: float
+    swapped: bool
+    role: int
+    scattered: tuple[bool, bool, bool]
+    lanes: list[_Tagged]
+
+
 def choose(machine: Machine, axes: Roles, inputs: int) -> Strategy:
     """The cheapest strategy, among lanes taken from the fastest axes of C, A or B."""
     tagged = [(axis, role) for role, group in enumerate(axes) for axis in group]
     totals = [extent(group) for group in axes]
-    best: tuple[float, list[_Tagged], bool, int, tuple[bool, bool, bool]] | None = None
+    batch, m, n, k = totals
+    ideal = batch * (m * n * k * machine.parts / 2 + max(m, n) * k + m * n) / machine.lanes
+    choices = []
     for lanes in _candidates(machine, tagged, inputs):
-        cycles, ideal, *choice = _price(machine, lanes, tagged, totals, inputs)
-        if best is None or cycles < best[0]:
-            best = (cycles, lanes, *choice)  # type: ignore[assignment]
-            if cycles <= 1.2 * ideal:
-                break
-    assert best is not None
-    cycles, lanes, swapped, role, scattered = best
+        choices.append(_price(machine, lanes, tagged, totals, inputs))
+        if choices[-1].cycles <= 1.25 * ideal and not any(choices[-1].scattered):
+            break
+    cycles, swapped, role, scattered, lanes = min(choices, key=lambda choice: choice.cycles)
     groups = [list(group) for group in axes]
     for axis, own in lanes:
         groups[own].remove(axis)
@@ -65,16 +72,13 @@ def choose(machine: Machine, axes: Roles, inputs: int) -> Strategy:
 def split(axis: Axis, inner: int, width: int) -> tuple[Axis, list[Axis]]:
     """Factor `axis` so that its fast part, with `inner` points inside it, fills `width` lanes."""
     for part in range(max(2, -(-width // inner)), min(axis[0] // 2, 8 * width) + 1):
-        if axis[0] % part == 0 and _fills(inner * part, width):
+        if axis[0] % part == 0 and fills(inner * part, width):
             return (part, *axis[1:]), [(axis[0] // part, *[s * part for s in axis[1:]])]
     return axis, []
 
 
-def vector_width(length: int, widest: int) -> int:
-    return min(widest, 1 << (length.bit_length() - 1))
-
-
-def _fills(length: int, width: int) -> bool:
+def fills(length: int, width: int) -> bool:
+    """Whether a run of `length` wastes few lanes."""
     return -length % width * 8 <= length
 
 
@@ -89,7 +93,7 @@ def _candidates(machine: Machine, tagged: list[_Tagged], inputs: int) -> Iterato
         length = 1
         for count, (axis, _) in enumerate(order, 1):
             length *= axis[0]
-            full = _fills(length, machine.lanes)
+            full = fills(length, machine.lanes)
             if (full or 2 * length >= machine.lanes or count == len(order)) and (
                 order[:count] not in seen
             ):
@@ -102,86 +106,75 @@ def _candidates(machine: Machine, tagged: list[_Tagged], inputs: int) -> Iterato
 
 def _price(
     machine: Machine, lanes: list[_Tagged], tagged: list[_Tagged], totals: list[int], inputs: int
-) -> tuple[float, float, bool, int, tuple[bool, bool, bool]]:
-    """Cycles, a bound on any strategy's cycles, and the strategy's `swapped`, role and copies."""
+) -> _Choice:
     left = list(totals)
-    length, scattered = 1, [False, False, False]
+    length, scattered = 1, dict.fromkeys((A, B, C), False)
     for axis, role in lanes:
         left[role] //= axis[0]
-        for tensor in (A, B, C):
-            scattered[tensor - 1] |= axis[tensor] != length
+        for tensor in scattered:
+            scattered[tensor] |= axis[tensor] != length
         length *= axis[0]
     present = {role for _, role in lanes}
-    swapped = present == {N} or (present not in ({M}, set()) and totals[N] > totals[M])
     role = K if K in present else M if present in ({M}, {N}, set()) else BATCH
+    swapped = present == {N} or (role != M and totals[N] > totals[M])
     a, b = (B, A) if swapped else (A, B)
-    rows, columns = (left[N], left[M]) if swapped else (left[M], left[N])
-    copies = (
-        scattered[a - 1],
-        scattered[b - 1] and role != M and inputs == 2,
-        scattered[2] and role != K,
-    )
+    m, n = (left[N], left[M]) if swapped else (left[M], left[N])
+    batch, k = left[BATCH], left[K]
+    scattered[b] &= role != M and inputs == 2
+    scattered[C] &= role != K
 
-    vectors = -(-length // vector_width(length, machine.lanes))
-    terms, outer = left[K], left[BATCH]
-    sizes = [outer * length * rows * terms, outer * length * columns * terms]
-    sizes.append(outer * length * rows * columns)
-    if role == K:
-        terms *= vectors
-    else:
-        rows *= vectors
-    if rows < 4:
-        rows, outer = rows * outer, 1
-    parts = 2 if machine.dtype.startswith("complex") else 1
-    *_, tile_cycles = tile_shape(rows, columns, terms, parts, role, machine.registers)
-    cycles = outer * tile_cycles
-    for tensor, size, copied in zip((a, b, C), sizes, copies):
-        if copied:
+    vectors = vector_count(length, machine.lanes)
+    rows, terms = (m, k * vectors) if role == K else (m * vectors, k)
+    tiles = tile_shape(rows * (batch if rows < 4 else 1), n, terms, machine.parts, role, machine.registers)
+    cycles = tiles[2] * (1 if rows < 4 else batch)
+
+    # Blocks that must hold C, or lanes of both operands, are small: operands are packed again.
+    side = math.isqrt(machine.block // (min(length, 8 * machine.lanes) if role == BATCH else 1))
+    tall = m * length if role == M else m
+    copied = {
+        a: batch * length * m * k * (-(-n // side) if scattered[C] or role == BATCH else 1),
+        b: batch * (1 if role == M else length) * n * k * (-(-tall // side) if scattered[C] else 1),
+        C: batch * length * m * n,
+    }
+    reused = {a: False, b: False, C: False}
+    if role == M and k > 8:
+        sums = [axis for axis, own in tagged if own == K]
+        reused[a], reused[b] = repays_packing(machine, tall, n, k, sums, a, b)
+    for tensor, size in copied.items():
+        if scattered[tensor]:
             cycles += 30 + size * _copy_cycles(machine, lanes, tagged, tensor, length)
-    batch, m, n, k = totals
-    ideal = batch * (m * n * k * parts / 2 + max(m, n) * k + m * n) / machine.lanes
-    return cycles, ideal, swapped, role, copies
+        elif reused[tensor]:
+            cycles += size * 3 / machine.lanes
+    return _Choice(cycles, swapped, role, (scattered[a], scattered[b], scattered[C]), lanes)
+
+
+def repays_packing(
+    machine: Machine, m: int, n: int, k: int, sums: list[Axis], a: int, b: int
+) -> tuple[bool, bool]:
+    """Whether to pack the vector operand `a` and the broadcast operand `b`, though they need none.
+
+    In place, the terms of a long sum fall in few cache sets and on many pages.
+    """
+    if k <= 8:
+        return False, False
+    small = machine.block // 8
+    spread = max([abs(axis[a]) * axis[0] for axis in sums]) > 8 * machine.lanes * k
+    in_rows = any(axis[b] == 1 and 2 * axis[0] >= min(k, 256) for axis in sums)
+    row_tiles = m / (4 * machine.lanes)
+    return spread and n > 24 and m * k > small, row_tiles > (12 if in_rows else 2) and n * k > small
 
 
 def _copy_cycles(
     machine: Machine, lanes: list[_Tagged], tagged: list[_Tagged], tensor: int, length: int
 ) -> float:
     """Cycles per element to move `tensor` between its own layout and one with dense lanes."""
-    width = vector_width(length, machine.lanes)
     fastest = next((axis for axis, _ in tagged if axis[tensor] == 1), None)
-    if fastest is None:
+    if fastest is None or any(fastest == axis for axis, _ in lanes[1:]):
         return 1.0
-    run = vector_width(fastest[0], machine.lanes)
+    run, stores = fastest[0], vector_count(length, machine.lanes) / length
     if fastest == lanes[0][0]:
-        return 1 / run + 1.5 / width
-    if any(fastest == axis for axis, _ in lanes):
-        return 1.0
-    if run < machine.lanes and any(axis[tensor] == fastest[0] for axis, _ in tagged):
-        run *= 2
-    return 1 / run + 3 / width
-
-
-@lru_cache(maxsize=4096)
-def tile_shape(
-    rows: int, columns: int, terms: int, parts: int, role: int, registers: int
-) -> tuple[int, int, float]:
-    """The best tile's rows and columns, and the cycles for all tiles of that shape."""
-    best = 1, 1, float("inf")
-    # A row and a column each hold an address in a register, and x86 has eleven to spare.
-    for height in range(min(rows, 4), 0, -1):
-        widest = min(columns, 8, 11 - height, (registers - 1 - height) // (height * parts))
-        if role == BATCH:
-            widest = min(widest, 4)
-        for width in range(widest, max(widest // 2 - 1, 0), -1):
-            # Tiles are made equal, within one row and one column.
-            down, across = -(-rows // height), -(-columns // width)
-            tall, wide = rows / down, columns / across
-            products = tall * wide * parts
-            loads = tall + wide * (tall if role == BATCH else parts if role == M else 1)
-            term = max(products / 2 + (loads + 2 * tall) / 16, loads / 2 + 0.5, 4 if terms > 16 else 0)
-            finish = 2 + tall + tall * wide * (4 if role == K else 1)
-            cycles = down * across * (terms * term + finish)
-            cycles += 40 * (bool(rows % height) + bool(columns % width))
-            if cycles < best[2]:
-                best = height, width, cycles
-    return best
+        return vector_count(run, machine.lanes) / run * 1.5 + 1.5 * stores
+    if run < machine.lanes:
+        following = [axis[0] for axis, _ in tagged if axis[tensor] == run]
+        run *= following[0] if following and all(axis[tensor] != run for axis, _ in lanes) else 1
+    return vector_count(run, machine.lanes) / run + 3 * stores

@@ -1,0 +1,186 @@
+"""Sizes the blocks of one contraction, and decides which tensors are packed or prefetched.
+
+The constants were set on `benches/run.py` with the suite, the workloads and the TCCG pairs.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ...planning.axes import BATCH, K, M, N
+from .blocks import LINE_BYTES, Machine, even_chunk, grow, nearest
+from .strategy import A, B, C, Strategy, fills, repays_packing
+from .tile_shapes import tile_shape
+
+#: The most terms in a block: C is then touched rarely, and a panel of B still fits in L1.
+_TERMS = 256
+#: The longest run of lanes in a block, in vectors: each has an entry in a table.
+_LANE_VECTORS = 256
+#: How many separate streams a hardware prefetcher follows well.
+_STREAMS = 8
+#: The most columns in a block, and how many L2-sized blocks a packed B may take in L3.
+_COLUMNS, _B_BLOCKS = 4096, 8
+#: Large steps give each thread a few tasks, so that one slow core does not hold up the others.
+_TASKS_PER_THREAD, _TASK_VECTORS = 4, 400_000
+P = dict(nb=8, hide=2, floor=8)
+
+
+class Blocking:
+    """For each of `axes`, its points in a `block` and in a `task`, which one thread takes whole.
+
+    The first `lanes` axes are the vector lanes, which act in `role`. Where a task covers only part
+    of the sum, the parts are added afterwards.
+    """
+
+    def __init__(
+        self, machine: Machine, strategy: Strategy, inputs: int, threads: int, alone: bool
+    ) -> None:
+        """A step that is not `alone` is part of a fused loop, which does its prefetching."""
+        self._machine, self._threads = machine, threads
+        self.role, self.lanes = strategy.role, len(strategy.lanes)
+        self.axes = [*strategy.lanes, *[axis for group in strategy.rest for axis in group]]
+        self.extents = [axis[0] for axis in self.axes]
+        #: The positions in `axes` of each role, without the lanes and with them.
+        self.others: list[list[int]] = []
+        start = self.lanes
+        for group in strategy.rest:
+            self.others.append(list(range(start, start + len(group))))
+            start += len(group)
+        self.groups = list(self.others)
+        self.groups[self.role] = [*range(self.lanes), *self.others[self.role]]
+        self._totals = batch, m, n, k = [self._points(self.extents, role) for role in range(4)]
+        self.sizes = {A: batch * m * k, B: batch * n * k * (inputs - 1), C: batch * m * n}
+
+        rows = -(-m // machine.lanes) if self.role == M else m
+        self.height, self._width, _ = tile_shape(
+            rows, n, k, machine.parts, self.role, machine.registers
+        )
+        #: Whether each of A, B and C goes through scratch memory.
+        self.packs = self._packs(strategy.scattered)
+        #: The tensors whose next block the kernel fetches, given enough arithmetic to hide that.
+        self.streamed = [t for t, size in self.sizes.items() if size > machine.block]
+        if not alone or m * n * k * machine.parts < P["hide"] * (m * k + n * k + m * n):
+            self.streamed = []
+
+        self.block = self.task = self.extents
+        if threads > 1 or max(self.sizes.values()) > machine.block // 8 or k > _TERMS * 8:
+            self._distances = self._measure_distances()
+            shares = self._shares()
+            self.block = self._block(shares)
+            self.task = self._task(math.prod(shares))
+
+    def _points(self, chunks: list[int], role: int) -> int:
+        return math.prod([chunks[i] for i in self.groups[role]])
+
+    def _packs(self, scattered: tuple[bool, bool, bool]) -> dict[int, bool]:
+        packs = dict(zip((A, B, C), scattered))
+        if self.role == M:
+            sums = [self.axes[i] for i in self.groups[K]]
+            pack_a, pack_b = repays_packing(self._machine, *self._totals[1:], sums, A, B)
+            packs[A] |= pack_a
+            packs[B] |= pack_b
+        return packs
+
+    def _measure_distances(self) -> list[int]:
+        """Each axis's smallest stride, among the tensors large enough for their order to matter."""
+        large = [t for t, size in self.sizes.items() if 16 * size >= max(self.sizes.values())]
+        return [
+            min([abs(axis[t]) for t in large if axis[t]], default=0) or nearest(axis)
+            for axis in self.axes
+        ]
+
+    def _shares(self) -> list[int]:
+        """Into how many parts to cut the batch, the rows and the columns, to feed the threads."""
+        threads, lanes, (batch, m, n, k) = self._threads, self._machine.lanes, self._totals
+        if threads == 1:
+            return [1, 1, 1]
+        work = batch * (m * n * (k + 8) + 8 * k * (m + n)) // lanes
+        wanted = threads * min(_TASKS_PER_THREAD, 1 + work // (threads * _TASK_VECTORS))
+        # Cutting the lanes shortens every run, so a long sum is cut before they get short.
+        run = lanes * (_LANE_VECTORS // 4 if k > 16 * _TERMS and min(m, n) < 8 else self.height)
+        shares = [min(wanted, max(1, batch // (run if self.role == BATCH else 1))), 1, 1]
+        rows = m // (run if self.role == M else self.height)
+        while math.prod(shares) < wanted:
+            tall, wide = m / shares[M], n / shares[N]
+            can_m, can_n = rows >= 2 * shares[M], wide >= 2 * self._width
+            if not (can_m or can_n) or max(tall, wide) * 16 < min(k, 4096):
+                break
+            role = M if can_m and (not can_n or tall >= wide) else N
+            missing = -(-wanted // math.prod(shares))
+            shares[role] *= next(p for p in (2, 3, 5, 7, missing) if missing % p == 0)
+        return shares
+
+    def _block(self, shares: list[int]) -> list[int]:
+        machine, (batch, m, n, k) = self._machine, self._totals
+        chunks, units, caps = self._smallest_block()
+
+        def fill(role: int, *limits: float) -> int:
+            limit = max(1, int(min(limits)))
+            grow(chunks, self.groups[role], caps, self._distances, limit, units)
+            return self._points(chunks, role)
+
+        budget: float = machine.block
+        if self.streamed:
+            # Only a thread's first block is waited for, so it should be one of several.
+            share = max(self.sizes.values()) / (P["nb"] * self._threads)
+            budget = max(budget / P["floor"], min(budget, share))
+        least = self._points(chunks, BATCH)
+        side = min(max(m, n), 32, math.isqrt(machine.block // least) + 1)
+        kc = fill(K, self._longest_sum(), machine.block / (least * side))
+        area, rows, columns = budget / least, m / shares[M], n / shares[N]
+        if self.packs[C] or (C in self.streamed and k <= _TERMS * 3 // 8):
+            # C's block has to stay in cache too.
+            nc = fill(N, columns, max(32, math.sqrt(area) * 1.1))
+            mc = fill(M, rows, area / kc, area / nc)
+            nc = fill(N, columns, area / kc, area / mc)
+        else:
+            mc = fill(M, rows, area / kc)
+            nc = fill(N, columns, _COLUMNS, area / kc * (_B_BLOCKS if mc < m else 1))
+        fill(BATCH, batch / shares[BATCH], budget / 2 / max(mc * kc, nc * kc, mc * nc))
+        return chunks
+
+    def _smallest_block(self) -> tuple[list[int], list[int], list[int]]:
+        """Chunks that hold a tile and whole cache lines; the units they grow by; their limits."""
+        machine, extents = self._machine, self.extents
+        chunks, units, caps = [1] * len(extents), [1] * len(extents), list(extents)
+        if self.lanes:
+            last = self.lanes - 1
+            inner = math.prod(extents[:last])
+            unit = -(-machine.lanes * (self.height if self.role == M else 4) // inner)
+            while not fills(unit * inner, machine.lanes):
+                unit += 1
+            chunks[: last + 1], units[last] = [*extents[:last], min(extents[last], unit)], unit
+            longest = max(unit, _LANE_VECTORS * machine.lanes // inner)
+            caps[last] = even_chunk(extents[last], longest, unit)
+        for i in self.others[N]:
+            units[i] = self._width if extents[i] >= 8 * self._width else 1
+        line = LINE_BYTES // machine.item
+        for i in self.others[BATCH]:
+            chunks[i] = min(extents[i], -(-line // self._distances[i]))
+        return chunks, units, caps
+
+    def _longest_sum(self) -> int:
+        machine, (_, m, n, k) = self._machine, self._totals
+        if self.role == K:
+            return machine.block // 2 // min(m + n, 32)
+        apart = min([abs(self.axes[i][A]) for i in self.groups[K]], default=0) * machine.item
+        unaided = not self.packs[A] and A not in self.streamed and self.sizes[A] > 4 * machine.block
+        if unaided and apart >= 1024:
+            return _STREAMS * min(4, n)
+        return k if k <= _TERMS * 3 // 2 else _TERMS
+
+    def _task(self, wanted: int) -> list[int]:
+        """A task has the whole sum if it can, and all the rows that can share a packed B."""
+        blocks = [-(-n // chunk) for n, chunk in zip(self.extents, self.block)]
+        steps = [distance * chunk for distance, chunk in zip(self._distances, self.block)]
+        counts, ones = [1] * len(blocks), [1] * len(blocks)
+        tasks = self._points(blocks, BATCH) * self._points(blocks, N)
+        rows = self._points(blocks, M)
+        if self.packs[B] and not self.packs[C]:
+            grow(counts, self.groups[M], blocks, steps, rows // -(-wanted // tasks), ones)
+        tasks *= -(-rows // self._points(counts, M))
+        terms = self._points(blocks, K)
+        if tasks < self._threads:
+            terms = terms * tasks // (self._threads * min(_TASKS_PER_THREAD, 1 + terms // 64))
+        grow(counts, self.groups[K], blocks, steps, terms, ones)
+        return [min(n, chunk * count) for n, chunk, count in zip(self.extents, self.block, counts)]

@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING
 from .api import einsum, permute, release_memory, tensordot, transpose
 from .instances import Instance, load_instance
 from .integrations import route_dask, route_pyscf, route_quimb, route_torch
+from .plans import Plan, contract_path, plan
 
 if not TYPE_CHECKING:
     from .integrations.namespace import lookup as __getattr__  # noqa: F401
 
 __all__ = [
     "Instance",
+    "Plan",
+    "contract_path",
     "einsum",
     "load_instance",
     "permute",
+    "plan",
     "release_memory",
     "route_dask",
     "route_pyscf",

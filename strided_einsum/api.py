@@ -45,6 +45,9 @@ def einsum(
         threads: How many CPU threads to use. Default: the cores this process may use.
         engine: "compiled" or "array" forces our kernels or the operands' own library.
         gemm: On a GPU, "triton" or "vendor" forces whose GEMM runs.
+        strip_exponent: Return `(mantissa, exponent)` for a result `mantissa * 10**exponent` that
+            would overflow or underflow.
+        devices: torch devices that share the slices.
 
     The other options of `contract_path` are accepted too.
     """

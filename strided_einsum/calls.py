@@ -6,19 +6,19 @@ Everything a backend need not know ends here: promotion, casts, views, empty ext
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from . import execute
-from .job import Array, Job, Runner
+from . import runners
+from .job import ITEM_BYTES, Array, Job, Runner
 from .libraries import Dtype, Library, Operand
+from .model.cpu import default_threads
 from .network import Network
 from .options import Options
-from .planning.axes import dense_strides
-from .planning.paths import find_tree
+from .planning.axes import c_strides, strides_in_order
+from .planning.paths import check_result_fits, find_tree
 from .tree import Tree
 
 _HALVES = ("float16", "bfloat16")
@@ -55,15 +55,19 @@ class Call:
         library, network, out = signature.library, signature.network, signature.out
         if out is not None and out.shape != network.result_shape:
             raise ValueError(f"out has shape {out.shape}, not the result's {network.result_shape}")
-        self.dtype = self.work_dtype = _result_dtype(signature)
+        self.dtype = self.work_dtype = result_dtype(signature)
         name = library.dtype_name(self.dtype)
         only_moves = _is_rearrangement(network) and signature.alpha is signature.beta is None
-        if name in _HALVES and signature.device == "cpu" and not only_moves:
+        strips, devices = signature.options.strip_exponent, signature.options.devices
+        if strips or devices:
+            _check_special(signature, name)
+        if name in _HALVES and (strips or (signature.device == "cpu" and not only_moves)):
             self.work_dtype, name = library.as_dtype("float32"), "float32"
         self.threads = signature.options.threads or default_threads()
-        self.tree = tree or find_tree(
-            network, signature.options.path, name, signature.device, self.threads
-        )
+        if out is None and not only_moves:
+            check_result_fits(network, name, signature.device)
+        device = devices[0] if devices else signature.device
+        self.tree = tree or find_tree(network, signature.options.path, name, device, self.threads)
         self.runner: Runner | None = None
         self.result_strides = _ordered_strides(signature)
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
@@ -82,10 +86,14 @@ class Call:
             view = library.viewer(network.inputs[0], network.output)
             self.run = lambda operands: view(operands[0])
         elif 0 not in network.sizes:
-            self.runner = execute.compile_job(self._job(name))
+            job, self.runner = runners.build(self._job(name), signature.options)
+            if job.tree.blocks != self.tree.blocks:
+                self.tree = replace(self.tree, blocks=job.tree.blocks)
             if not self._copies and self.dtype == self.work_dtype:
                 self.run = self.runner
-        if library.NAME == "numpy" and not network.output:
+        if strips:
+            self.run = self._stripped
+        elif library.NAME == "numpy" and not network.output:
             run = self.run
             self.run = lambda operands: _item(run(operands))
 
@@ -119,6 +127,16 @@ class Call:
             plan = self._derived[key] = build()
         return plan
 
+    def _stripped(self, operands: Sequence[Array]) -> tuple[Array, float]:
+        """The call with `strip_exponent`: the result is `mantissa * 10**exponent`."""
+        if self.runner is None:
+            return self(operands), 0.0
+        inputs = list(operands)
+        for position, strides in self._copies.items():
+            inputs[position] = self._convert(inputs[position], strides)
+        mantissa, exponent = self.runner(inputs).decimal()
+        return self._deliver(mantissa, None, 1, 0), exponent
+
     @cached_property
     def _indirect(self) -> Call:
         """The same call through a temporary result, for an `out` that overlaps an operand."""
@@ -147,6 +165,8 @@ class Call:
     def _is_view(self) -> bool:
         signature, network = self.signature, self.signature.network
         if not _is_rearrangement(network) or signature.out or signature.alpha is not None:
+            return False
+        if signature.options.strip_exponent:
             return False
         operand = signature.operands[0]
         if signature.options.dtype is not None and operand.dtype != self.dtype:
@@ -194,27 +214,22 @@ class Call:
         return result if library.NAME != "numpy" or self.signature.network.output else _item(result)
 
 
-def default_threads() -> int:
-    """The cores that this process may use, capped by `OMP_NUM_THREADS`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores or 1, int(cap)) if cap.isdecimal() and int(cap) else cores or 1
-
-
-def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """The element strides of a C-order array."""
-    return _strides_in_order(shape, range(len(shape) - 1, -1, -1))
-
-
-def _strides_in_order(shape: Sequence[int], fastest_first: Sequence[int]) -> tuple[int, ...]:
-    strides = dense_strides(fastest_first, [extent or 1 for extent in shape])
-    return tuple([strides.get(axis, 0) for axis in range(len(shape))])
+def _check_special(signature: Signature, dtype: str) -> None:
+    """Refuse what `strip_exponent` and `devices` cannot do."""
+    if signature.options.devices and signature.library.NAME != "torch":
+        raise TypeError("devices needs torch tensors as operands")
+    if not signature.options.strip_exponent:
+        return
+    if signature.out is not None or signature.alpha is not None:
+        raise ValueError("strip_exponent cannot be combined with out, alpha or beta")
+    if dtype not in ITEM_BYTES or dtype.startswith(("bool", "int", "uint")):
+        raise TypeError(f"strip_exponent cannot scale {dtype}: pass a dtype such as 'float64'")
 
 
 def _compact_strides(operand: Operand) -> tuple[int, ...]:
     """Dense strides in the operand's own axis order, with its zero strides kept."""
     moving = [axis for axis, stride in enumerate(operand.strides) if stride]
-    return _strides_in_order(operand.shape, sorted(moving, key=lambda i: abs(operand.strides[i])))
+    return strides_in_order(operand.shape, sorted(moving, key=lambda i: abs(operand.strides[i])))
 
 
 def _is_rearrangement(network: Network) -> bool:
@@ -226,7 +241,7 @@ def _item(result: Array) -> Any:
     return result[()] if type(result).__name__ == "ndarray" and not result.ndim else result
 
 
-def _result_dtype(signature: Signature) -> Dtype:
+def result_dtype(signature: Signature) -> Dtype:
     library, network, options = signature.library, signature.network, signature.options
     dtypes = [operand.dtype for operand in signature.operands]
     outs = [] if signature.out is None else [signature.out.dtype]

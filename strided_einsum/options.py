@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -28,6 +28,8 @@ class Options:
     threads: int | None = None
     engine: str = "auto"
     gemm: str = "auto"
+    strip_exponent: bool = False
+    devices: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -38,6 +40,8 @@ class Options:
         threads: int | None = None,
         engine: str = "auto",
         gemm: str = "auto",
+        strip_exponent: bool = False,
+        devices: Iterable[Any] | None = None,
         backend: str | None = None,
         use_blas: bool = True,
         **search: Any,
@@ -50,7 +54,21 @@ class Options:
         if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
             raise ValueError(f"threads must be a positive integer, not {threads!r}")
         count = threads and int(threads)
-        return Options(PathOptions.of(**search), dtype, order, casting, count, engine, gemm)
+        names = () if devices is None else _device_names(devices)
+        if names:
+            search.setdefault("slices", max(len(names), 2))
+        path = PathOptions.of(**search)
+        return Options(
+            path, dtype, order, casting, count, engine, gemm, bool(strip_exponent), names
+        )
+
+
+def _device_names(devices: Iterable[Any]) -> tuple[str, ...]:
+    if not isinstance(devices, list | tuple | range) or not devices:
+        raise TypeError(f"devices must be a list such as ['cuda:0', 'cuda:1'], not {devices!r}")
+    import torch
+
+    return tuple([str(torch.device(device)) for device in devices])
 
 
 def freeze(options: Mapping[str, Any]) -> Hashable:
@@ -71,6 +89,8 @@ def _deep_freeze(value: Any) -> Hashable:
             return flat
         except TypeError:
             return tuple(map(_deep_freeze, value))
+    if isinstance(value, Mapping):
+        return dict, _deep_freeze(list(value.items()))
     if hasattr(value, "tolist"):
         return _deep_freeze(value.tolist())
     return value if isinstance(value, Hashable) else object()

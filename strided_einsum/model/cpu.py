@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from ..job import ITEM_BYTES
 
 #: Bytes of operands multiplied and added per second by one core: 80 GFLOP/s in float64.
@@ -10,6 +12,13 @@ _CACHE_BYTES_PER_SECOND = 60e9
 _MEMORY_BYTES_PER_SECOND = 25e9
 #: Compiled steps that do next to nothing.
 STEP_SECONDS = 0.3e-6
+
+
+def default_threads() -> int:
+    """The cores that this process may use, capped by `OMP_NUM_THREADS`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores or 1, int(cap)) if cap.isdecimal() and int(cap) else cores or 1
 
 
 def multiplications_per_second(dtype: str, threads: int = 1) -> float:

@@ -81,3 +81,13 @@ def dense_strides(
         strides[label] = step
         step *= sizes[label]
     return strides
+
+
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The element strides of a C-order array."""
+    return strides_in_order(shape, range(len(shape) - 1, -1, -1))
+
+
+def strides_in_order(shape: Sequence[int], fastest_first: Sequence[int]) -> tuple[int, ...]:
+    strides = dense_strides(fastest_first, [extent or 1 for extent in shape])
+    return tuple([strides.get(axis, 0) for axis in range(len(shape))])

@@ -6,14 +6,18 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from ..tree import Tree
 
 #: A path in the linear form of NumPy and opt_einsum: each step names positions in the list of
 #: operands, which it removes, and appends its result.
 Path = tuple[tuple[int, ...], ...]
 
+#: Our own searches. Any other name is opt_einsum's.
+SEARCHES = ("auto", "greedy", "optimal", "anneal")
 OBJECTIVES = ("time", "flops", "size")
 _UNITS = {
     **{f"{prefix}b": 1000**power for power, prefix in enumerate(["", "k", "m", "g", "t", "p"])},
@@ -21,18 +25,37 @@ _UNITS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """A tree already found, as a value of `optimize`. It is hashed by identity, which is quick."""
+
+    tree: Tree
+
+
 @dataclass(frozen=True)
 class PathOptions:
     """How to find a tree. Build it with `of`, which takes the spellings that users type."""
 
-    optimize: str | Path | Callable[..., Any] = "auto"
+    optimize: str | Path | Chosen | Callable[..., Any] = "auto"
     minimize: str = "time"
     max_elements: int | str | None = None  # of any intermediate, or "max_input"
     max_bytes: int | None = None  # of the whole workspace
     max_time: float | None = None
     seed: int = 0
     effort: float | None = None
-    sliced: tuple[Hashable, ...] = ()  # in the caller's spelling
+    sliced: tuple[tuple[Hashable, int], ...] = ()  # labels, as the caller spells them, and blocks
+    slices: int = 1  # at least
+    progress: bool | None = None
+
+    @property
+    def limits_memory(self) -> bool:
+        """Whether the caller asks for slices, or sets a limit that may need them."""
+        return self.max_elements is not None or self.max_bytes is not None or self.slices > 1
+
+    @property
+    def is_free(self) -> bool:
+        """Whether there is neither a path to check nor anything to slice."""
+        return type(self.optimize) is str and not self.sliced and not self.limits_memory
 
     @classmethod
     def of(
@@ -43,7 +66,9 @@ class PathOptions:
         max_time: float | None = None,
         seed: int | None = None,
         effort: float | None = None,
-        sliced: Iterable[Hashable] = (),
+        sliced: Iterable[Hashable] | Mapping[Hashable, int] | None = None,
+        slices: int = 1,
+        progress: bool | None = None,
         **unknown: Any,
     ) -> PathOptions:
         if unknown:
@@ -61,7 +86,9 @@ class PathOptions:
             _positive("max_time", max_time),
             0 if seed is None else operator.index(seed) % 2**64,
             _positive("effort", effort),
-            tuple(sliced),
+            _blocks(sliced or ()),
+            _count("slices", slices),
+            None if progress is None else bool(progress),
         )
 
 
@@ -74,12 +101,14 @@ def _is_name_with_limit(optimize: Any) -> bool:
     )
 
 
-def _optimizer(optimize: Any) -> str | Path | Callable[..., Any]:
+def _optimizer(optimize: Any) -> str | Path | Chosen | Callable[..., Any]:
     if isinstance(optimize, str):
         return _known_name(optimize.lower())
     if optimize is None or optimize is True or optimize is False:
         return "auto"  # pairwise steps in a good order are never slower than one loop nest
-    if callable(optimize):
+    if isinstance(optimize, Tree):
+        return Chosen(optimize)
+    if isinstance(optimize, Chosen) or callable(optimize):
         return optimize
     try:
         steps = list(optimize)
@@ -93,7 +122,7 @@ def _optimizer(optimize: Any) -> str | Path | Callable[..., Any]:
 
 
 def _known_name(name: str) -> str:
-    if name not in ("auto", "greedy", "optimal", "anneal"):
+    if name not in SEARCHES:
         from opt_einsum.paths import get_path_fn
 
         get_path_fn(name)  # raises KeyError, as NumPy does, with the registered names
@@ -118,6 +147,17 @@ def _parse_bytes(text: str) -> int:
     if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
         raise ValueError(f"memory_limit {text!r} is not a size such as '2GB' or '512MiB'")
     return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _blocks(sliced: Iterable[Hashable]) -> tuple[tuple[Hashable, int], ...]:
+    blocks = sliced if isinstance(sliced, Mapping) else dict.fromkeys(sliced, 1)
+    return tuple([(c, _count(f"the block of label {c!r}", n)) for c, n in blocks.items()])
+
+
+def _count(name: str, value: int) -> int:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
 
 
 def _positive(name: str, value: float | None) -> float | None:

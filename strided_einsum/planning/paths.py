@@ -1,46 +1,188 @@
-"""Finds the tree along which a network is contracted."""
+"""Finds the tree along which a network is contracted, and its slices."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
+from ..job import ITEM_BYTES
+from ..model.machine import free_bytes, machine
 from ..network import Network
 from ..tree import Tree
+from .costs import HOPELESS_SECONDS, Costs, scientific, spell_bytes, spell_seconds
 from .linear import Merges, linear_to_groups
-from .options import PathOptions
+from .options import SEARCHES, Chosen, PathOptions
+from .search.greedy import Forest, greedy_merges
+from .search.sliced import fit
+from .search.strategy import Search
+from .slicing import Limits
 
-__all__ = ["PathOptions", "find_tree"]
+__all__ = ["PathOptions", "check_result_fits", "find_tree", "search_tree"]
 
 _ONLY_MERGES: tuple[Merges, ...] = ((), ((0, 1),))
+#: Less memory than this is taken to be there, without asking the system.
+_SURELY_FREE_BYTES = 64 << 20
+#: The share of free memory that intermediates may fill: an arena has gaps, and kernels scratch.
+_USABLE = 0.75
 
 
 def find_tree(
     network: Network, options: PathOptions, dtype: str, device: str, threads: int
 ) -> Tree:
-    """The tree for `network`, sliced as far as the memory limit requires."""
-    count, optimize = len(network.inputs), options.optimize
-    if isinstance(optimize, tuple) and (optimize or count > 1):
-        return Tree(network, _follow(optimize, count))
-    if count <= 2:
+    """The tree to run on `device`: within the caller's limits, and within its free memory.
+
+    Raises `RuntimeError` if running it would take many years.
+    """
+    count = len(network.inputs)
+    volume = math.prod(network.sizes) if count <= 8 else math.inf
+    small = volume * 16 * count < _SURELY_FREE_BYTES
+    if count <= 2 and small and options.is_free:
         return Tree(network, _ONLY_MERGES[count - 1])
+    search = Search(network, options, machine(dtype, device, threads), threads)
+    tree = _unsliced(search)
+    if 0 in network.sizes or (small and not options.limits_memory) or device == "meta":
+        return tree
+    costs = Costs(tree)
+    _check_time(costs, search)
+    limits = _limits(search)
+    if options.max_bytes is None and not isinstance(options.optimize, Chosen):
+        limits = replace(limits, peak=_free_elements(costs, search.machine.item_bytes, device))
+    fitted = _within(search, costs, limits)
+    if fitted is not tree:
+        _check_time(Costs(fitted), search)
+    return fitted
+
+
+def search_tree(
+    network: Network, options: PathOptions, dtype: str, device: str, threads: int
+) -> Tree:
+    """The tree within the caller's limits alone, whether or not this machine could run it."""
+    search = Search(network, options, machine(dtype, device, threads), threads)
+    tree = _unsliced(search)
+    if 0 in network.sizes or not options.limits_memory:
+        return tree
+    return _within(search, Costs(tree), _limits(search))
+
+
+def check_result_fits(network: Network, dtype: str, device: str) -> None:
+    """Raise `MemoryError` now, rather than be killed while a new result is being written."""
+    needed = math.prod(network.result_shape) * ITEM_BYTES.get(dtype, 8)
+    if needed > _SURELY_FREE_BYTES and (free := free_bytes(device)) is not None and needed > free:
+        raise MemoryError(
+            f"the result, {scientific(math.prod(network.result_shape))} elements of {dtype}, takes "
+            f"{spell_bytes(needed)}, but {device} has {spell_bytes(free)} free"
+        )
+
+
+def _unsliced(search: Search) -> Tree:
+    """The tree before any limit applies, with the slices that the caller has named."""
+    network, options = search.network, search.options
+    count, optimize = len(network.inputs), options.optimize
+    if isinstance(optimize, Chosen):
+        if optimize.tree.network == network:
+            return optimize.tree
+        if len(optimize.tree.merges) != count - 1:
+            raise ValueError(f"the tree given as optimize is not one of {count} operands")
+        merges = optimize.tree.merges
+    elif isinstance(optimize, tuple) and (optimize or count > 1):
+        merges = _follow(optimize, search)
+    elif count <= 2:
+        merges = _ONLY_MERGES[count - 1]
+    elif 0 in network.sizes:
+        merges = greedy_merges(network)
+    elif optimize in SEARCHES:
+        merges = search.merges(0.5 if options.limits_memory else 1.0)
+    else:
+        merges = _follow(_external_path(optimize, network), search)
+    return Tree(network, merges, _named_blocks(network, options))
+
+
+def _within(search: Search, costs: Costs, limits: Limits) -> Tree:
+    tree, options = costs.tree, search.options
+    reshapes = options.optimize in SEARCHES and options.optimize != "greedy" and not options.sliced
+    if limits.target(costs) is not None:
+        return fit(search, tree, limits, reshapes)
+    if reshapes and search.anneals and options.limits_memory and search.has_budget:
+        # It fits as it is, so the time that was set aside for slicing goes to the tree.
+        merges = search.annealed(tree.merges, search.budget(math.inf), max(costs.width, 1))
+        better = Costs(Tree(tree.network, merges))
+        return tree if limits.target(better) is not None else better.tree
+    return tree
+
+
+def _limits(search: Search) -> Limits:
+    network, options = search.network, search.options
+    width = options.max_elements or math.inf
+    if isinstance(width, str):
+        width = max(map(network.size, (*network.inputs, network.output)))
+    peak = math.inf if options.max_bytes is None else options.max_bytes // search.machine.item_bytes
+    return Limits(width, peak, options.slices)
+
+
+def _free_elements(costs: Costs, item_bytes: int, device: str) -> float:
+    """A limit on the peak if the tree would not fit in the device's free memory."""
+    needed = costs.peak * item_bytes
+    if needed < _SURELY_FREE_BYTES or (free := free_bytes(device)) is None:
+        return math.inf
+    result = math.prod(costs.tree.network.result_shape) * item_bytes
+    room = int(_USABLE * (free - result if result < free else free))
+    # A power of two, so that the plan does not follow each small change in what is free.
+    return math.inf if needed <= room else (1 << (room.bit_length() - 1)) // item_bytes
+
+
+def _check_time(costs: Costs, search: Search) -> None:
+    if costs.tree.slices == 1 and costs.tree.multiplications < 2**40 and len(costs.tree.legs) > 3:
+        return
+    if (seconds := costs.seconds(search.machine)) > HOPELESS_SECONDS:
+        raise RuntimeError(
+            f"refusing a contraction that would take about {spell_seconds(seconds)}: "
+            f"{scientific(costs.multiplications)} multiplications in "
+            f"{scientific(costs.tree.slices)} slice(s), with intermediates of up to "
+            f"{spell_bytes(costs.width * search.machine.item_bytes)}; "
+            "contract_path with a long max_time may find a cheaper path"
+        )
+
+
+def _named_blocks(network: Network, options: PathOptions) -> tuple[tuple[int, int], ...]:
+    if not options.sliced:
+        return ()
+    # Reversed, because a broadcast axis comes later and shares the name of its label.
+    labels = {name: label for label, name in reversed(list(enumerate(network.names)))}
+    for name, _ in options.sliced:
+        if name not in labels:
+            raise ValueError(f"the sliced label {name!r} is in no operand")
+    blocks = [(labels[name], block) for name, block in options.sliced]
+    return tuple([(label, block) for label, block in blocks if block < network.sizes[label]])
+
+
+def _external_path(optimize: Any, network: Network) -> Iterable[Sequence[int]]:
+    """The path of one of opt_einsum's finders. It gets no memory limit: we meet that by slicing."""
     from opt_einsum import get_symbol, paths
 
-    if isinstance(optimize, str):
-        optimize = paths.get_path_fn({"anneal": "auto", "optimal": "dp"}.get(optimize, optimize))
-    assert callable(optimize)
+    finder: Callable[..., Any] = optimize if callable(optimize) else paths.get_path_fn(optimize)
     inputs = [frozenset(map(get_symbol, term)) for term in network.inputs]
-    sizes = {get_symbol(c): max(size, 1) for c, size in enumerate(network.sizes)}
-    path = optimize(inputs, frozenset(map(get_symbol, network.output)), sizes, None)
-    return Tree(network, _follow(path, count))
+    sizes = {get_symbol(c): size for c, size in enumerate(network.sizes)}
+    return list(finder(inputs, frozenset(map(get_symbol, network.output)), sizes, None))
 
 
-def _follow(path: Iterable[Sequence[int]], count: int) -> Merges:
-    nodes = list(range(count))
-    merges: list[tuple[int, int]] = []
-    for group in linear_to_groups(path, count):
-        node = nodes[group[0]]
-        for other in group[1:]:
-            merges.append((node, nodes[other]))
-            node = count + len(merges) - 1
-        nodes.append(node)
-    return tuple(merges)
+def _follow(path: Iterable[Sequence[int]], search: Search) -> Merges:
+    """The merges of a given path. Within a step of three or more, the order is searched for."""
+    network = search.network
+    count = len(network.inputs)
+    groups = linear_to_groups(path, count)
+    if all(len(group) == 2 for group in groups):
+        return tuple([(min(pair), max(pair)) for pair in groups])
+    forest, nodes = Forest(network), list(range(count))
+    for group in groups:
+        members = sorted([nodes[i] for i in group])
+        merges = _ONLY_MERGES[len(group) - 1] if len(group) <= 2 else None
+        if merges is None:
+            options = PathOptions(minimize=search.options.minimize, seed=search.options.seed)
+            inner = Search(forest.subnetwork(members), options, search.machine, search.threads)
+            merges = inner.merges() if 0 not in network.sizes else greedy_merges(inner.network)
+        for a, b in merges:
+            members.append(forest.merge(members[a], members[b]))
+        nodes.append(members[-1])
+    return tuple(forest.merges)

@@ -1,19 +1,25 @@
-"""Enumerates the slices of a tree."""
+"""Numbers the slices of a tree. Those that add up to one block of the result are consecutive."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
 from ..tree import Tree
 
+#: The range of each sliced label within one slice.
+Window = dict[int, slice]
 
-def windows(tree: Tree) -> Iterator[dict[int, slice]]:
-    """For each slice in turn, the range of every sliced label."""
-    sizes = tree.network.sizes
-    ranges = [
-        [slice(start, min(start + block, sizes[c])) for start in range(0, sizes[c], block)]
-        for c, block in tree.blocks
-    ]
-    labels = [c for c, _ in tree.blocks]
-    return (dict(zip(labels, window)) for window in itertools.product(*ranges))
+
+def window(tree: Tree, number: int) -> Window:
+    """The slice with this number, from 0 to `tree.slices - 1`."""
+    network, ranges = tree.network, {}
+    for label, block in sorted(tree.blocks, key=lambda item: item[0] in network.output):
+        size = network.sizes[label]
+        number, digit = divmod(number, -(-size // block))
+        ranges[label] = slice(digit * block, min(digit * block + block, size))
+    return ranges
+
+
+def windows(tree: Tree) -> Iterator[Window]:
+    """Each slice in turn."""
+    return (window(tree, number) for number in range(tree.slices))

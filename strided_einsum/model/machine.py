@@ -1,0 +1,64 @@
+"""A device as path search sees it: three rates and the memory that is free."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ..job import ITEM_BYTES
+from . import cpu
+
+#: Python's time to cut the operands of one slice and to start its runner.
+SLICE_SECONDS = 15e-6
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class Machine(NamedTuple):
+    """A step takes `step_seconds`, plus its arithmetic, plus its reads and writes."""
+
+    multiplications_per_second: float
+    elements_per_second: float
+    step_seconds: float
+    item_bytes: int
+
+
+@lru_cache(maxsize=64)
+def machine(dtype: str, device: str, threads: int) -> Machine:
+    """The rates of `device`: torch's name for one, or a card's such as "h100"."""
+    item = ITEM_BYTES.get(dtype, 16)
+    if device.partition(":")[0] in ("cpu", "meta", "mps", "xla", "hpu", "mtia"):
+        rate = cpu.multiplications_per_second(dtype, threads)
+        # Most intermediates are still in cache when they are read.
+        return Machine(rate, 1.5 * cpu.bytes_per_second(threads) / item, cpu.STEP_SECONDS, item)
+    from .gpu.hardware import gpu_rates
+
+    rates = gpu_rates(device, dtype)
+    rate = rates.flops_per_second / (8 if dtype.startswith("complex") else 2)
+    return Machine(rate, rates.bytes_per_second / item, rates.seconds_per_step, item)
+
+
+def free_bytes(device: str) -> int | None:
+    """What this process can still allocate on `device`, or None where that is unknown."""
+    kind = device.partition(":")[0]
+    if kind in ("cuda", "xpu"):
+        import torch
+
+        api = getattr(torch, kind)
+        idle = api.memory_reserved(device) - api.memory_allocated(device)
+        return int(api.mem_get_info(device)[0] + idle)
+    if kind != "cpu":
+        return None
+    import psutil
+
+    return min([psutil.virtual_memory().available, *_container_room()])
+
+
+def _container_room() -> list[int]:
+    """The room under a container's limit, which the system's own figures ignore."""
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return [limit - int(used["anon"]) - int(used["shmem"])]
+    except (OSError, ValueError, KeyError):  # no container, or no limit
+        return []

@@ -1,0 +1,1 @@
+"""Searches for cheap contraction trees."""

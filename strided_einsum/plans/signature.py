@@ -1,0 +1,74 @@
+"""Describes a call from operands, or from shapes that stand for them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Sequence
+from numbers import Integral
+from typing import Any
+
+from ..calls import Signature, result_dtype
+from ..equation import Subscripts, parse
+from ..libraries import Operand, library
+from ..libraries.numpy import as_array
+from ..model.cpu import default_threads
+from ..options import Options
+from ..planning.axes import c_strides
+
+
+def target(signature: Signature) -> tuple[str, str, int]:
+    """The dtype, device and threads that a search prices steps for."""
+    dtype = signature.library.dtype_name(result_dtype(signature))
+    return dtype, signature.device, signature.options.threads or default_threads()
+
+
+def describe(
+    subscripts: Subscripts,
+    operands: Sequence[Any],
+    shapes: bool | None,
+    device: Any,
+    options: Any,
+    constants: Container[int] = (),
+) -> Signature:
+    """Describe operands of which some or all are shapes. Those stand for C-order arrays."""
+    checked = Options.of(**options)
+    torch = sys.modules.get("torch")
+    tensors = [x for x in operands if torch and isinstance(x, torch.Tensor)]
+    if device is None:
+        device = next((x.device for x in tensors if not x.is_cpu), "cpu")
+    named = str(checked.dtype)
+    on_torch = tensors or named.startswith("torch.") or named == "bfloat16" or checked.devices
+    lib = library("torch" if on_torch or (torch and str(device) != "cpu") else "numpy")
+
+    described: list[Any] = []
+    for i, x in enumerate(operands):
+        if i not in constants and _is_shape(x, shapes):
+            described.append(_checked_shape(x, i))
+        elif torch and isinstance(x, torch.Tensor):
+            described.append(lib.describe(x))
+        else:
+            array = library("numpy").describe(as_array(x, f"operand {i}"))
+            described.append(array.shape if lib.NAME == "torch" else array)
+    dtypes = [x.dtype for x in described if isinstance(x, Operand)]
+    dtype = lib.promote(dtypes) if dtypes else lib.as_dtype("float64")
+    if checked.dtype is not None:
+        dtype = lib.as_dtype(checked.dtype)
+    described = [
+        x if isinstance(x, Operand) else Operand(x, c_strides(x), dtype) for x in described
+    ]
+    network = parse(subscripts, [x.shape for x in described])
+    return Signature(lib, str(device), network, described, checked)
+
+
+def _is_shape(operand: Any, shapes: bool | None) -> bool:
+    if shapes is None:
+        return isinstance(operand, tuple) and all(isinstance(n, Integral) for n in operand)
+    return shapes
+
+
+def _checked_shape(shape: Any, position: int) -> tuple[int, ...]:
+    if not isinstance(shape, tuple | list) or not all(isinstance(n, Integral) for n in shape):
+        raise TypeError(f"operand {position} must be a shape, a tuple of integers")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"operand {position} has a negative extent in its shape {tuple(shape)}")
+    return tuple(map(int, shape))

@@ -1,0 +1,126 @@
+"""Spreads batches of slices over joblib's workers, or over a list of devices."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+from ..job import Array, Job
+from ..libraries import library
+from ..model.cpu import default_threads
+from .body import Body
+from .scaled import Scaled
+
+#: Lists the batches of slice numbers, from the first.
+Batches = Callable[[], Iterator[range]]
+
+#: How often in a row the unfinished batches are sent again after workers have died.
+_RETRIES = 3
+
+
+def totals(
+    body: Body, operands: Sequence[Array], batches: Batches, devices: Sequence[str]
+) -> Iterator[Scaled] | None:
+    """Each batch's sum, in order, or None if the caller has set up no workers."""
+    if devices:
+        return _on_devices(body, operands, batches, devices)
+    joblib = sys.modules.get("joblib")  # nothing can be configured unless it has been imported
+    if joblib is None or joblib.effective_n_jobs(None) == 1:
+        return None
+    return _on_workers(Cargo(body.job, body.strips, list(operands)), batches)
+
+
+@dataclass(eq=False)
+class Cargo:
+    """What every batch needs. joblib sends a large argument to each Dask worker only once."""
+
+    job: Job
+    strips: bool
+    operands: list[Array]
+
+    def __sizeof__(self) -> int:
+        """Dask's measure of an argument. The job counts too, so that it is never a small one."""
+        return sum([operand.nbytes for operand in self.operands]) + (1 << 16)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cargo, (self.job, self.strips, self.operands)
+
+    @cached_property
+    def body(self) -> Body:
+        """The body for the operands as they arrived, and for this worker's share of the cores."""
+        job = self.job
+        strides = tuple([library(job.library).describe(x).strides for x in self.operands])
+        threads = min(job.threads, default_threads())
+        return _compiled(replace(job, strides=strides, threads=threads), self.strips)
+
+
+_compiled = lru_cache(maxsize=16)(Body)
+
+
+def _total(cargo: Cargo, batch: range) -> Scaled:
+    return cargo.body.total(cargo.operands, batch)
+
+
+def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Scaled]:
+    """Dask reruns a dead worker's batches itself, unless that worker alone held the cargo."""
+    import joblib
+
+    done = failures = 0
+    while True:
+        tasks = (joblib.delayed(_total)(cargo, batch) for batch in islice(batches(), done, None))
+        try:
+            for total in joblib.Parallel(return_as="generator")(tasks):
+                done, failures = done + 1, 0
+                yield total
+            return
+        except _lost_worker_errors():
+            failures += 1
+            if failures > _RETRIES:
+                raise
+
+
+def _lost_worker_errors() -> tuple[type[BaseException], ...]:
+    from concurrent.futures import BrokenExecutor, CancelledError
+
+    return BrokenExecutor, CancelledError
+
+
+def _on_devices(
+    body: Body, operands: Sequence[Array], batches: Batches, devices: Sequence[str]
+) -> Iterator[Scaled]:
+    """One thread per device, each with its own copy of the operands."""
+    from queue import SimpleQueue
+
+    import joblib
+
+    idle: SimpleQueue[Cargo] = SimpleQueue()
+    for device in devices:
+        copies = [x.to(device) for x in operands]
+        job = replace(body.job, device=str(copies[0].device))
+        _finish(job.device)
+        idle.put(Cargo(job, body.strips, copies))
+
+    def run(batch: range) -> Scaled:
+        cargo = idle.get()
+        try:
+            array, exponent = _total(cargo, batch)
+            array = array.to(body.job.device)
+            _finish(cargo.job.device, body.job.device)
+            return Scaled(array, exponent)
+        finally:
+            idle.put(cargo)
+
+    parallel = joblib.Parallel(len(devices), backend="threading", return_as="generator")
+    yield from parallel(joblib.delayed(run)(batch) for batch in batches())
+
+
+def _finish(*devices: str) -> None:
+    """Wait for the devices, since the threads that share their tensors share no stream."""
+    import torch
+
+    for device in {*devices} - {"cpu"}:
+        torch.accelerator.synchronize(device)

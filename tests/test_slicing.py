@@ -1,0 +1,188 @@
+"""Memory limits, slices, stripped exponents and refusals."""
+
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.libraries import both, cases, table
+from support.networks import closed, random_net, spelled
+from support.operands import draw, host, interleave, lattice, make, put
+from support.oracle import agree, expect, near, verify
+
+import strided_einsum as se
+from strided_einsum.instances import generate
+from strided_einsum.planning import paths
+
+
+def ascii_equation(net):
+    return "".join(c if c in ",->" else chr(ord(c) - 0x4E00 + 97) for c in net.equation)
+
+
+def random_cut(rng, eq):
+    labels = sorted(set(eq) - set(",->"))
+    return {str(c): int(rng.integers(1, 4)) for c in rng.permutation(labels)[: rng.integers(4)]}
+
+
+class TestValues:
+    @both
+    @cases("dtype", ["f8", "c8", "i1", "?", "f2"])
+    def test_any_slices_give_the_same_values(self, rng, lib, dtype):
+        for _ in range(25):
+            net = random_net(rng, int(rng.integers(1, 7)), 6)
+            eq = ascii_equation(net)
+            options = dict(sliced=random_cut(rng, eq), order=str(rng.choice(list("KCF"))))
+            operands = make(rng, lib, net.shapes, dtype)
+            verify(eq, *operands, gives=se.einsum(eq, *operands).dtype, **options)
+
+    @cases("engine", ["compiled", "array"])
+    @cases("optimize", ["auto", "greedy", "anneal"])
+    def test_any_limit_is_met(self, rng, engine, optimize):
+        for _ in range(15):
+            net = random_net(rng, int(rng.integers(2, 13)), 6, extents=(1, 2, 3, 4))
+            eq, limit = ascii_equation(net), int(rng.integers(1, 9))
+            options = dict(optimize=optimize, memory_limit=limit)
+            assert se.contract_path(eq, *net.shapes, **options)[1].largest_intermediate <= limit
+            verify(eq, *make(rng, "np", net.shapes), engine=engine, **options)
+
+    @both
+    @cases("sliced", [{"a": 7}, {"b": 2}, {"c": 3, "d": 50, "b": 4}], ids=str)
+    @cases("rows", [8, 90])
+    def test_out_alpha_and_beta(self, rng, lib, sliced, rows):
+        operands = make(rng, lib, [(rows, 5), (5, 7), (7, 120)])
+        want = expect("ab,bc,cd->ad", operands)[0]
+        for alpha, beta in [(1, 0), (2.0, 1), (1, -0.5)]:
+            old = draw(rng, (120, rows)) if beta else np.full((120, rows), np.nan)
+            out = put(lib, old.copy()).T
+            se.einsum("ab,bc,cd->ad", *operands, sliced=sliced, out=out, alpha=alpha, beta=beta)
+            near(out, alpha * want + (beta * old.T if beta else 0), out)
+
+    def test_objects(self):
+        a = np.arange(9, dtype=object).reshape(3, 3) * 10**20
+        assert (se.einsum("ab,bc,cd", a, a, a, memory_limit=2) == a @ a @ a).all()
+        assert se.einsum("ab,bc,ca", a, a, a, memory_limit=2) == np.trace(a @ a @ a)
+
+    def test_a_circuit(self):
+        inst = generate("circuit:rows=4,cols=4,depth=10")
+        operands = inst.operands(dtype="c16")
+        whole = se.plan(inst.equation, *operands, effort=0.02)
+        limit = int(whole.info.largest_intermediate) // 16
+        cut = se.plan(inst.equation, *operands, effort=0.05, memory_limit=limit)
+        assert cut.info.slices > 1 and cut.info.largest_intermediate <= limit
+        near(cut(*operands), whole(*operands), operands[0])
+
+
+class TestPlans:
+    def test_another_tree_is_preferred_to_dear_slices(self):
+        net = spelled("ca,fae,af,be->bc", a=100, b=10, c=4, e=100, f=10)
+        free = se.contract_path(*net.args, minimize="flops")[1]
+        bound = se.contract_path(*net.args, minimize="flops", memory_limit=5000)[1]
+        assert bound.largest_intermediate <= 5000
+        assert bound.multiplications <= 1.5 * free.multiplications
+
+    def test_a_given_path_keeps_its_pairing(self):
+        net = spelled("ab,bc,cd->ad", a=500, b=3, c=700, d=2)
+        path, info = se.contract_path(*net.args, optimize=[(0, 1), (0, 1)], memory_limit=1000)
+        assert path == [(0, 1), (0, 1)] and info.largest_intermediate <= 1000
+        assert info.multiplications == net.walk(path)[0]
+
+    def test_a_long_label_is_cut_into_blocks(self):
+        _, info = se.contract_path("ab,bc,cd", *[(4000, 4000)] * 3, memory_limit="16MB")
+        assert info.slices == 8 and min(info.sliced.values()) >= 500
+        assert info.multiplications == 2 * 4000**3 and info.peak_bytes == 16e6
+
+    def test_what_slices_share_is_computed_once(self):
+        options = dict(optimize=[(0, 1), (0, 1)], sliced="d")
+        p = se.plan("ab,bc,cd->ad", (20, 30), (30, 40), (40, 5), **options)
+        assert p.info.multiplications == 20 * 30 * 40 + 20 * 40 * 5
+        assert [step.kernel.endswith("x5") for step in p.steps()] == [False, True]
+
+    def test_slices_can_be_asked_for_and_passed_back(self):
+        net = closed(lattice(4, 4), extent=3)
+        path, info = se.contract_path(*net.args, slices=20)
+        again = se.contract_path(*net.args, optimize=path, sliced=info.sliced)[1]
+        assert again.slices == info.slices >= 20
+        assert again.multiplications == info.multiplications
+
+    def test_a_limit_in_bytes_bounds_the_memory_in_use(self):
+        inst = generate("lattice:rows=9,cols=9,bond=4")
+        operands = inst.operands()
+        whole = se.plan(inst.equation, *operands, effort=0.02)
+        assert whole.info.peak_bytes > 6e6
+        cut = se.plan(inst.equation, *operands, optimize=whole.path, memory_limit="4MB")
+        want = whole(*operands)
+        se.release_memory()
+        tracemalloc.start()
+        got = cut(*operands)
+        traced = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert max(traced, cut.info.peak_bytes) <= 4.4e6
+        near(got, want, operands[0])
+
+
+class TestFreeMemory:
+    def test_a_tree_too_large_for_it_is_sliced(self, monkeypatch):
+        monkeypatch.setattr(paths, "free_bytes", lambda device: 300 << 20)
+        args = "ab,bc,cd->ad", (20000, 9), (9, 20000), (20000, 9)
+        assert se.contract_path(*args, optimize=[(0, 1), (0, 1)])[1].slices == 1
+        info = se.plan(*args, optimize=[(0, 1), (0, 1)]).info
+        assert info.slices > 1 and info.peak_bytes < 300 << 20
+
+    def test_a_result_too_large_for_it_is_refused(self):
+        v = np.ones(10**6)
+        with pytest.raises(MemoryError, match=r"1.00e\+18 elements.*free"):
+            se.einsum("a,b,c->abc", v, v, v)
+
+    def test_centuries_are_refused(self):
+        net = closed(lattice(12, 12), extent=200)
+        with pytest.raises(RuntimeError, match="years.*multiplications"):
+            se.plan(*net.args, optimize="greedy")
+        wide = np.broadcast_to(1.0, (10**9, 10**9))
+        with pytest.raises(RuntimeError, match="years"):
+            se.einsum("ab,bc,ca->", wide, wide, wide)
+
+
+class TestStripExponent:
+    @both
+    @cases("dtype", ["f4", "f8", "c16"])
+    @cases("scale", [1e20, 1e-20])
+    @cases("sliced", [(), (0, 30), (0, 60, 20)], ids=str)
+    def test_a_product_far_outside_the_range(self, rng, lib, dtype, scale, sliced):
+        factors = [np.linalg.qr(draw(rng, (3, 3), dtype))[0] for _ in range(60)]
+        operands = [put(lib, x * scale) for x in factors]
+        args = interleave(operands, [[i, i + 1] for i in range(60)], [0, 60])
+        mantissa, exponent = se.einsum(*args, strip_exponent=True, sliced=sliced)
+        assert mantissa.dtype == operands[0].dtype and 1 <= abs(host(mantissa)).max() < 15
+        got = host(mantissa) * 10 ** (exponent - 60 * round(math.log10(scale)))
+        tolerance = 1e-4 if dtype == "f4" else 1e-12
+        np.testing.assert_allclose(got, np.linalg.multi_dot(factors), atol=tolerance)
+
+    def test_random_networks(self, rng):
+        for _ in range(60):
+            net = random_net(rng, int(rng.integers(1, 6)), 6)
+            eq, operands = ascii_equation(net), make(rng, "np", net.shapes)
+            scaled = [x * 1e40 for x in operands]
+            value, exponent = se.einsum(
+                eq, *scaled, strip_exponent=True, sliced=random_cut(rng, eq)
+            )
+            want, slack, dtype = expect(eq, operands)
+            agree(value * 10 ** (exponent - 40 * len(operands)), want, 4 * slack, dtype)
+
+    def test_a_slice_of_zeros_does_not_hide_a_tiny_one(self):
+        v = np.array([0, 1e-300])
+        assert se.einsum("a,a,a->", v, v, v, strip_exponent=True, sliced="a") == pytest.approx(
+            (1, -900)
+        )
+
+    @table("values", zeros=[0.0, 0.0], empty=[], infinite=[np.inf, 1.0])
+    def test_values_without_an_exponent(self, values):
+        v = np.array(values)
+        assert se.einsum("a,a", v, v, strip_exponent=True) == (v @ v, 0)
+
+    def test_refusals(self):
+        v = np.ones(3, int)
+        with pytest.raises(TypeError, match="float64"):
+            se.einsum("a,a", v, v, strip_exponent=True)
+        assert se.einsum("a,a", v, v, strip_exponent=True, dtype="f8") == (3, 0)
+        with pytest.raises(ValueError, match="out"):
+            se.einsum("a,a", v, v, strip_exponent=True, out=np.zeros(()))

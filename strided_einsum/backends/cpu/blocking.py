@@ -22,7 +22,6 @@ _STREAMS = 8
 _COLUMNS, _B_BLOCKS = 4096, 8
 #: Large steps give each thread a few tasks, so that one slow core does not hold up the others.
 _TASKS_PER_THREAD, _TASK_VECTORS = 4, 400_000
-P = dict(nb=8, hide=2, floor=8)
 
 
 class Blocking:
@@ -58,8 +57,8 @@ class Blocking:
         #: Whether each of A, B and C goes through scratch memory.
         self.packs = self._packs(strategy.scattered)
         #: The tensors whose next block the kernel fetches, given enough arithmetic to hide that.
-        self.streamed = [t for t, size in self.sizes.items() if size > machine.block]
-        if not alone or m * n * k * machine.parts < P["hide"] * (m * k + n * k + m * n):
+        self.streamed = [t for t, size in self.sizes.items() if size > machine.block // (1 if t == C else 8)]
+        if not alone or m * n * k * machine.parts < 2 * (m * k + n * k + m * n):
             self.streamed = []
 
         self.block = self.task = self.extents
@@ -122,8 +121,8 @@ class Blocking:
         budget: float = machine.block
         if self.streamed:
             # Only a thread's first block is waited for, so it should be one of several.
-            share = max(self.sizes.values()) / (P["nb"] * self._threads)
-            budget = max(budget / P["floor"], min(budget, share))
+            share = max(self.sizes.values()) / (8 * self._threads)
+            budget = max(budget / 8, min(budget, share))
         least = self._points(chunks, BATCH)
         side = min(max(m, n), 32, math.isqrt(machine.block // least) + 1)
         kc = fill(K, self._longest_sum(), machine.block / (least * side))

@@ -18,7 +18,7 @@ from .copying import copy
 #: Up to this many multiplications, planning a step costs more than a hundred runs of it gain.
 TINY = 2048
 #: The least work that repays one more thread.
-SECONDS_PER_THREAD = 6e-6
+_SECONDS_PER_THREAD = 3e-6
 
 _KERNELS = {M: "gemm", BATCH: "batch-lane gemm", K: "dot"}
 
@@ -58,4 +58,4 @@ def build(
 
 
 def useful_threads(seconds: float, threads: int) -> int:
-    return max(1, min(threads, int(seconds / SECONDS_PER_THREAD)))
+    return max(1, min(threads, int(seconds / _SECONDS_PER_THREAD)))

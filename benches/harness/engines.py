@@ -37,19 +37,17 @@ def _options(case: Case) -> dict[str, Any]:
         options["optimize"] = case.path
     if case.instance.order != "K":
         options["order"] = case.instance.order
-    if case.beta:
-        options["beta"] = case.beta
     return options
 
 
 def _einsum(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
-    options = _options(case) | ({} if out is None else {"out": out})
+    options = _options(case) | ({} if out is None else {"out": out, "beta": case.beta})
     return functools.partial(se.einsum, case.instance.equation, *operands, **options)
 
 
 def _plan(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
     plan = se.plan(case.instance.equation, *operands, **_options(case))
-    return functools.partial(plan, *operands, out=out)
+    return functools.partial(plan, *operands, out=out, beta=case.beta or 0)
 
 
 def _tensordot(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:

@@ -7,12 +7,15 @@ A subcommand is a module whose docstring is its help, with `add_arguments(parser
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
 from . import explain, run
 
 SUBCOMMANDS = {"run": run, "explain": explain}
+# An unknown `optimize` name is a KeyError, as in NumPy.
+_REFUSALS = (OSError, ValueError, TypeError, KeyError, RuntimeError, MemoryError, ImportError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,13 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # labels may lie outside the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return SUBCOMMANDS[args.command].main(args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         return 141
-    except (OSError, ValueError, TypeError, RuntimeError, MemoryError, ImportError) as error:
+    except _REFUSALS as error:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"{parser.prog}: {message}", file=sys.stderr)
         return 2

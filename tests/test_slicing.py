@@ -11,7 +11,7 @@ from support.operands import draw, host, interleave, lattice, make, put
 from support.oracle import agree, expect, near, verify
 
 import strided_einsum as se
-from strided_einsum.instances import generate
+from strided_einsum.instances import Instance, generate
 from strided_einsum.planning import paths
 
 
@@ -105,18 +105,18 @@ class TestPlans:
         assert again.multiplications == info.multiplications
 
     def test_a_limit_in_bytes_bounds_the_memory_in_use(self):
-        inst = generate("lattice:rows=9,cols=9,bond=4")
-        operands = inst.operands()
-        whole = se.plan(inst.equation, *operands, effort=0.02)
-        assert whole.info.peak_bytes > 6e6
-        cut = se.plan(inst.equation, *operands, optimize=whole.path, memory_limit="4MB")
+        inst = Instance("chain", "ab,bc,cd,de->ae", ((3000, 8), (8, 4000), (4000, 8), (8, 9)))
+        operands, path = inst.operands(), [(0, 1), (0, 2), (0, 1)]
+        whole = se.plan(inst.equation, *operands)
+        cut = se.plan(inst.equation, *operands, optimize=path, memory_limit="45MB")
+        assert cut.info.slices > 1
         want = whole(*operands)
         se.release_memory()
         tracemalloc.start()
         got = cut(*operands)
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert max(traced, cut.info.peak_bytes) <= 4.4e6
+        assert max(traced, cut.info.peak_bytes) <= 1.1 * 45e6
         near(got, want, operands[0])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -36,15 +37,11 @@ def totals(
 
 @dataclass(eq=False)
 class Cargo:
-    """What every batch needs. joblib sends a large argument to each Dask worker only once."""
+    """What every batch needs."""
 
     job: Job
     strips: bool
     operands: list[Array]
-
-    def __sizeof__(self) -> int:
-        """Dask's measure of an argument. The job counts too, so that it is never a small one."""
-        return sum([operand.nbytes for operand in self.operands]) + (1 << 16)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cargo, (self.job, self.strips, self.operands)
@@ -66,27 +63,41 @@ def _total(cargo: Cargo, batch: range) -> Scaled:
 
 
 def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Scaled]:
-    """Dask reruns a dead worker's batches itself, unless that worker alone held the cargo."""
+    """Dask reruns a dead worker's batches itself. A pool of processes has to be started again."""
+    from concurrent.futures import BrokenExecutor
+
     import joblib
 
+    shipped = _shipped(cargo)
     done = failures = 0
     while True:
-        tasks = (joblib.delayed(_total)(cargo, batch) for batch in islice(batches(), done, None))
+        tasks = (joblib.delayed(_total)(shipped, batch) for batch in islice(batches(), done, None))
         try:
             for total in joblib.Parallel(return_as="generator")(tasks):
                 done, failures = done + 1, 0
                 yield total
             return
-        except _lost_worker_errors():
+        except BrokenExecutor:
             failures += 1
             if failures > _RETRIES:
                 raise
 
 
-def _lost_worker_errors() -> tuple[type[BaseException], ...]:
-    from concurrent.futures import BrokenExecutor, CancelledError
+def _shipped(cargo: Cargo) -> Any:
+    """`cargo`, or on Dask a future of it, which each worker fetches once.
 
-    return BrokenExecutor, CancelledError
+    It is made by a task rather than scattered, because Dask cannot restore scattered data when
+    the workers that hold it die.
+    """
+    from joblib.parallel import get_active_backend
+
+    client = getattr(get_active_backend()[0], "client", None)
+    if client is None:
+        return cargo
+    import dask
+
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
+        return client.submit(pickle.loads, pickle.dumps(cargo, protocol=5), pure=False)
 
 
 def _on_devices(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -37,4 +38,4 @@ def run_all(trials: Iterable[Callable[[], T]], workers: int) -> list[T]:
     import joblib
 
     parallel = joblib.Parallel(workers, prefer="threads", batch_size=1, pre_dispatch="n_jobs")
-    return list(parallel(joblib.delayed(trial)() for trial in trials))
+    return list(parallel(joblib.delayed(operator.call)(trial) for trial in trials))

@@ -1,0 +1,99 @@
+"""Slices and trials spread over joblib's workers, a Dask cluster and devices."""
+
+import os
+import signal
+
+import joblib
+import numpy as np
+import pytest
+from support.libraries import DEVICE, cases
+from support.operands import host, make
+from support.oracle import near
+
+import strided_einsum as se
+from strided_einsum.instances import generate
+from strided_einsum.runners import sliced, spread
+
+LATTICE = generate("lattice:rows=5,cols=5,bond=3")
+
+
+@pytest.fixture
+def lattice():
+    operands = [np.asfortranarray(x) for x in LATTICE.operands()]
+    return se.plan(LATTICE.equation, *operands, slices=200, threads=1), operands
+
+
+@pytest.fixture
+def client():
+    distributed = pytest.importorskip("distributed")
+    options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+@cases("backend", ["threading", "loky"])
+def test_workers_do_not_change_a_sum(lattice, backend):
+    p, operands = lattice
+    with joblib.parallel_config(backend=backend, n_jobs=2):
+        first, second = p(*operands), p(*operands)
+    assert first == second
+    near(first, se.einsum(LATTICE.equation, *operands), operands[0])
+
+
+def test_workers_fill_blocks_of_out(rng):
+    a, b = make(rng, "np", [(300, 20), (20, 300)])
+    out = np.ones((300, 300))
+    with joblib.parallel_config(backend="threading", n_jobs=3):
+        se.einsum("ab,bc->ac", a, b, sliced={"a": 70, "b": 8}, out=out, beta=2)
+        value, exponent = se.einsum("ab,bc", a * 1e200, b * 1e200, slices=5, strip_exponent=True)
+    near(out, a @ b + 2, a)
+    near(value * 10 ** (exponent - 400), a @ b, a)
+
+
+def count_arrivals():
+    """On a worker: count how often a cargo arrives."""
+    spread.arrivals, build = 0, spread.Cargo.__init__
+
+    def counting(self, *args):
+        spread.arrivals += 1
+        build(self, *args)
+
+    spread.Cargo.__init__ = counting
+
+
+def test_dask_gets_the_inputs_once_and_runs_trials_too(lattice, client):
+    p, operands = lattice
+    client.run(count_arrivals)
+    search = dict(effort=0.3, threads=1)
+    with joblib.parallel_config(backend="dask"):
+        got = p(*operands)
+        path = se.contract_path(LATTICE.equation, *LATTICE.shapes, **search)[0]
+    near(got, p(*operands), operands[0])
+    assert list(client.run(lambda: spread.arrivals).values()) == [1, 1]
+    assert path == se.contract_path(LATTICE.equation, *LATTICE.shapes, **search)[0]
+
+
+@cases("victims", [1, 2])
+def test_dask_workers_killed_midway(lattice, client, monkeypatch, victims):
+    p, operands = lattice
+    with joblib.parallel_config(backend="dask"):
+        want = p(*operands)
+        doomed = list(client.run(os.getpid).values())[:victims]
+
+        def killing(totals, *args, counted=sliced._counted):
+            for number, total in enumerate(counted(totals, *args)):
+                while number == 3 and doomed:
+                    os.kill(doomed.pop(), signal.SIGKILL)
+                yield total
+
+        monkeypatch.setattr(sliced, "_counted", killing)
+        assert p(*operands) == want and not doomed
+
+
+def test_torch_devices_share_slices(rng):
+    a, b, c = make(rng, "torch", [(40, 30), (30, 50), (50, 20)])
+    p = se.plan("ab,bc,cd->ad", a, b, c, devices=[DEVICE] * 3)
+    assert p.info.slices >= 3
+    near(p(a, b, c), host(a @ b @ c), a)
+    with pytest.raises(TypeError, match="torch tensors"):
+        se.einsum("a,a", np.ones(3), np.ones(3), devices=["cpu"])

@@ -51,7 +51,7 @@ def _plan(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
 
 
 def _tensordot(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
-    return functools.partial(se.tensordot, *operands, tensordot_axes(case))
+    return functools.partial(se.tensordot, operands[0], operands[1], tensordot_axes(case))
 
 
 def tensordot_axes(case: Case) -> tuple[list[int], list[int]] | None:

@@ -66,13 +66,15 @@ def eliminate(
     by_fill: int,
     noise: int,
     ceiling: int,
+    work: int,
     random: int,
 ) -> int:
     """Sort the `count` labels in `order` by when to sum them, and return how many were placed.
 
     Row `row_of[label]` holds the label and those that share a tensor with it. The next label is
     the one with the lightest such row or, `by_fill`, the one that joins the fewest labels anew.
-    Scores grow at random by up to `noise` / 1024. It stops at a row heavier than `ceiling`.
+    Scores grow at random by up to `noise` / 1024. It stops at a row heavier than `ceiling`, or
+    after about `work` operations on rows.
     """
     stale = count
     for i in range(count):
@@ -82,7 +84,9 @@ def eliminate(
             row = row_of[near[i]]
             rank = weigh(rows, words, weights, row, row, row, row)
             if by_fill:
-                for j in range(_members(rows, words, row, far)):
+                members = _members(rows, words, row, far)
+                work -= members
+                for j in range(members):
                     other = row_of[far[j]]
                     rank += 8 * weigh(rows, words, weights, row, other, row, other)
                     rank -= 8 * weigh(rows, words, weights, other, other, other, other)
@@ -97,7 +101,8 @@ def eliminate(
         order[pick] = order[placed]
         order[placed] = label
         row = row_of[label]
-        if weigh(rows, words, weights, row, row, row, row) > ceiling:
+        work -= 2 * stale
+        if work < 0 or weigh(rows, words, weights, row, row, row, row) > ceiling:
             return placed
         stale = _members(rows, words, row, near)
         for i in range(stale):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from ... import progress
@@ -18,6 +19,10 @@ from .greedy import Forest, simplified
 from .starts import elimination_start, sweep_start
 from .trials import Board, Candidate, Schedule, anneal, measured
 from .workers import Stop, count_workers, run_all
+
+
+#: A tree or the name of a way to make one, and the chill to anneal it with.
+_Start = tuple[str | Candidate, float]
 
 
 class _Stage(NamedTuple):
@@ -32,9 +37,13 @@ _STAGES = (
     _Stage(0.40, 1, 2, 10),
     _Stage(0.26, 1 / 4, 2.5, 12),
     _Stage(0.26, 1 / 12, 3, 14),
-    _Stage(0.08, 0, 5, 30),
+    _Stage(0.08, 0, 5, 50),
 )
-_STARTS = ("sweep", "degree", "incumbent", "fill", "sweep", "sweep", "incumbent", "fill")
+#: The first stage's starting trees and their chills, in turn.
+_STARTS = (
+    *[("sweep", 1), ("degree", 3), ("incumbent", 0.7), ("fill", 1), ("sweep", 2), ("incumbent", 1)],
+    *[("sweep", 0.6), ("fill", 2), ("sweep", 1), ("degree", 1), ("incumbent", 4), ("fill", 0.6)],
+)
 #: Simplification leaves larger tensors alone.
 _SIMPLE_BITS = 12
 
@@ -71,11 +80,9 @@ class Population:
                     sweeps = stage.share * budget.effort / count / board.sweep_seconds
                     each = seconds / -(-count // workers)
                     schedule = Schedule(stage.hot, stage.cold, sweeps, each, stop)
-                    starts: Sequence[str | Candidate] = trees
-                    if stage is _STAGES[0]:
-                        starts = [trees[0] if kind == "incumbent" else kind for kind in _STARTS]
-                    trial = _Trial(board, trees[0], objective, schedule, trees[0].total, 0)
-                    trees = run_all(self._trials(trial, starts, count, seconds), workers)
+                    starts = self._starts(stage, trees, count)
+                    trial = _Trial(board, trees[0], 1, objective, schedule, trees[0].total, 0)
+                    trees = run_all(self._trials(trial, starts, seconds), workers)
                     trees.sort(key=lambda tree: tree.rank(objective))
                     status.remark = f"cost 2^{min(trees[0].total, known.total):.2f}"
             finally:
@@ -98,14 +105,24 @@ class Population:
         if self._forest is None or self._core is self._whole:
             return trees
         self._survivor = trees[0]
-        return [Candidate.of(self._forest.completed(tree.merges())) for tree in trees]
+        return [
+            Candidate.of(self._forest.completed(t.merges()))._replace(chill=t.chill) for t in trees
+        ]
 
-    def _trials(
-        self, model: _Trial, starts: Sequence[str | Candidate], count: int, seconds: float
-    ) -> Iterator[_Trial]:
+    def _starts(self, stage: _Stage, trees: list[Candidate], count: int) -> list[_Start]:
+        if stage is _STAGES[0]:
+            kinds = islice(cycle(_STARTS), count)
+            return [(trees[0] if kind == "incumbent" else kind, chill) for kind, chill in kinds]
+        parents = islice(cycle(trees), count)
+        if stage is _STAGES[-1]:
+            return [(tree, max(tree.chill, 1)) for tree in parents]
+        return [(tree, tree.chill * self._random.choice([0.7, 1, 1.3])) for tree in parents]
+
+    def _trials(self, model: _Trial, starts: list[_Start], seconds: float) -> Iterator[_Trial]:
         deadline = time.perf_counter() + seconds
-        for number, seed in enumerate([self._random.getrandbits(63) for _ in range(count)]):
-            yield replace(model, start=starts[number % len(starts)], seed=seed)
+        seeds = [self._random.getrandbits(63) for _ in starts]
+        for (start, chill), seed in zip(starts, seeds):
+            yield replace(model, start=start, chill=chill, seed=seed)
             if time.perf_counter() > deadline:
                 break
 
@@ -116,6 +133,7 @@ class _Trial:
 
     board: Board
     start: str | Candidate
+    chill: float
     objective: Objective
     schedule: Schedule
     known_bits: float  # the cost of a tree already found
@@ -125,12 +143,15 @@ class _Trial:
         began, board, schedule = time.perf_counter(), self.board, self.schedule
         start = self.start
         if isinstance(start, str):
-            draw = random.Random(self.seed)
-            seconds = min(schedule.sweeps * board.sweep_seconds, schedule.seconds) / 2
-            made = None
-            if start != "sweep":
-                made = elimination_start(board, start == "fill", 1.3 * self.known_bits, draw)
-            start = made or sweep_start(board, seconds / board.sweep_seconds, draw)
-            schedule = replace(schedule, hot=draw.choice([1, 1, 2]) * schedule.hot)
+            start = self._make(start, min(schedule.sweeps * board.sweep_seconds, schedule.seconds))
+        hot = schedule.hot * self.chill
         seconds = max(schedule.seconds - (time.perf_counter() - began), 1e-4)
-        return anneal(board, start, self.objective, replace(schedule, seconds=seconds), self.seed)
+        schedule = replace(schedule, hot=hot, cold=max(schedule.cold, 3 * hot), seconds=seconds)
+        return anneal(board, start, self.objective, schedule, self.seed)._replace(chill=self.chill)
+
+    def _make(self, kind: str, seconds: float) -> Candidate:
+        draw, tree = random.Random(self.seed), None
+        if kind != "sweep":
+            ceiling = 1.3 * self.known_bits
+            tree = elimination_start(self.board, kind == "fill", ceiling, seconds, draw)
+        return tree or sweep_start(self.board, seconds / 2, draw)

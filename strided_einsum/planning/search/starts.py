@@ -10,13 +10,13 @@ from strided_einsum_kernels.search import BIT, call
 
 from .trials import Board, Candidate
 
-#: Pins visited in one kernel call, and in all, to smooth a field.
-_PINS_PER_CALL, _MAX_PINS = 1 << 23, 1 << 25
+#: The nominal time to smooth over one pin, and the most that making a start may take.
+_PIN_SECONDS, _MAX_SECONDS = 3e-9, 0.25
 #: Elimination is quadratic in the labels.
 _MAX_LABELS = 1 << 14
 
 
-def sweep_start(board: Board, rounds: float, draw: random.Random) -> Candidate:
+def sweep_start(board: Board, seconds: float, draw: random.Random) -> Candidate:
     """Absorb the tensors one by one along a smooth random field. It suits lattices and circuits."""
     tensors, labels = board.tensors, board.labels
     weights = board.weights[labels >> 6] + 1.0
@@ -24,20 +24,20 @@ def sweep_start(board: Board, rounds: float, draw: random.Random) -> Candidate:
     field = np.array([draw.random() for _ in range(board.count)])
     arrays = tensors, labels, *shares, field, np.zeros(64 * board.words)
     pins = len(labels) + 1
-    rounds = int(min(rounds, 4 * board.count, _MAX_PINS / pins) * draw.uniform(0.3, 1))
-    while rounds > 0:
-        now = min(rounds, _PINS_PER_CALL // pins + 1)
-        call("orders", "diffuse", board.count, len(labels), *arrays, now)
-        rounds -= now
+    rounds = int(
+        min(min(seconds, _MAX_SECONDS) / (pins * _PIN_SECONDS), 4 * board.count)
+        * draw.uniform(0.3, 1)
+    )
+    call("orders", "diffuse", board.count, len(labels), *arrays, rounds)
     return _gather(board.count, [np.argsort(field, kind="stable").tolist()], smallest_first=False)
 
 
 def elimination_start(
-    board: Board, by_fill: bool, ceiling: float, draw: random.Random
+    board: Board, by_fill: bool, ceiling: float, seconds: float, draw: random.Random
 ) -> Candidate | None:
     """Sum the labels one by one, the least connected first. It suits graphical models.
 
-    Gives up at a step that costs more than `ceiling` bits.
+    Gives up at a step that costs more than `ceiling` bits, or after nominal `seconds`.
     """
     labels, row = np.unique(board.labels, return_inverse=True)
     if len(labels) > _MAX_LABELS:
@@ -48,7 +48,9 @@ def elimination_start(
     np.bitwise_or.at(rows, row, board.leaves[board.tensors])
     order = np.setdiff1d(labels, board.output, assume_unique=True)
     arrays = board.weights, rows, row_of, score, near, far
-    settings = int(by_fill), draw.choice([0, 16, 128]), int(ceiling * BIT), draw.getrandbits(63)
+    work = int(min(seconds, _MAX_SECONDS) * board.count / board.sweep_seconds * 3)
+    noise = draw.choice([0, 16, 128])
+    settings = int(by_fill), noise, int(ceiling * BIT), work, draw.getrandbits(63)
     placed = call("orders", "eliminate", len(order), order, board.words, *arrays, *settings)
     if placed < len(order):
         return None

@@ -66,6 +66,8 @@ class Candidate(NamedTuple):
     kids: np.ndarray
     width: float = math.inf
     total: float = math.inf
+    #: How much colder than usual the annealing was that made it. Networks differ in what they need.
+    chill: float = 1.0
 
     @staticmethod
     def of(merges: Merges) -> Candidate:

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from .api import einsum, permute, release_memory, tensordot, transpose
-from .instances import Instance, load_instance
+from .instances import Instance, load_instance, save_instance
 from .integrations import route_dask, route_pyscf, route_quimb, route_torch
+from .integrations.optimizers import PathOptimizer, register_cotengra
 from .plans import Plan, contract_path, plan
 
 if not TYPE_CHECKING:
@@ -12,17 +13,20 @@ if not TYPE_CHECKING:
 
 __all__ = [
     "Instance",
+    "PathOptimizer",
     "Plan",
     "contract_path",
     "einsum",
     "load_instance",
     "permute",
     "plan",
+    "register_cotengra",
     "release_memory",
     "route_dask",
     "route_pyscf",
     "route_quimb",
     "route_torch",
+    "save_instance",
     "tensordot",
     "transpose",
 ]

@@ -262,3 +262,29 @@ class TestGivenPaths:
     def test_bad_options(self, options, error, message):
         with pytest.raises(error, match=message):
             se.contract_path(*self.net.args, **options)
+
+
+class TestInOtherLibraries:
+    inst = generate("lattice:rows=5,cols=5,bond=3")
+
+    def test_opt_einsum(self):
+        equation, operands = self.inst.equation, self.inst.operands()
+        optimizer = se.PathOptimizer(minimize="flops", effort=0.01)
+        ours, theirs = [
+            opt_einsum.contract_path(equation, *operands, optimize=o)[1]
+            for o in (optimizer, "auto")
+        ]
+        assert ours.opt_cost < theirs.opt_cost
+        got = opt_einsum.contract(equation, *operands, optimize=optimizer)
+        assert got == pytest.approx(se.einsum(equation, *operands))
+        with pytest.raises(MemoryError, match="slicing"):
+            opt_einsum.contract(equation, *operands, optimize=optimizer, memory_limit=10)
+
+    def test_cotengra(self):
+        cotengra = pytest.importorskip("cotengra")
+        se.register_cotengra(minimize="flops")
+        equation, operands = self.inst.equation, self.inst.operands()
+        tree = cotengra.einsum_tree(equation, *self.inst.shapes, optimize="strided-einsum")
+        info = se.contract_path(equation, *operands, minimize="flops")[1]
+        assert tree.contraction_cost() == pytest.approx(info.multiplications, rel=0.2)
+        assert tree.contract(operands) == pytest.approx(se.einsum(equation, *operands))

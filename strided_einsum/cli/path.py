@@ -9,7 +9,7 @@ from dataclasses import replace
 from ..instances import save_instance
 from ..planning.options import OBJECTIVES
 from ..plans import contract_path
-from .source import add_plan_arguments, add_source_arguments, positive, read_source
+from .source import add_plan_arguments, add_source_arguments, plan_options, positive, read_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,22 +28,18 @@ def main(args: argparse.Namespace) -> int:
     instance = read_source(args)
     if args.output is not None:
         _check_output(args.output)
-    saved = instance.paths.get(args.optimize)
     path, info = contract_path(
         instance.equation,
         *instance.shapes,
         shapes=True,
         dtype=instance.dtype,
-        optimize=saved or args.optimize or "auto",
-        sliced=instance.sliced.get(args.optimize),
         minimize=args.minimize,
-        memory_limit=args.memory_limit,
         max_time=args.max_time,
         effort=args.effort,
         seed=args.seed,
         slices=args.slices,
         device=args.device,
-        threads=args.threads,
+        **plan_options(args, instance),
     )
     print(f"{'Operands:':>23}  {len(instance.shapes)}\n{info.summary()}")
     if args.output is None:

@@ -44,12 +44,13 @@ def read_source(args: argparse.Namespace) -> Instance:
     return dataclasses.replace(instance, dtype=args.dtype) if args.dtype else instance
 
 
-def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+def add_plan_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument(
         "--optimize",
         metavar="NAME",
         help="a path saved in the file, or a search such as auto, greedy, optimal or anneal "
-        "(default: the file's path if it has one, else auto)",
+        f"(default: {default or 'the saved path if there is one, else auto'})",
+        default=default,
     )
     parser.add_argument(
         "--memory-limit",
@@ -62,9 +63,10 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan_options(args: argparse.Namespace, instance: Instance) -> dict[str, Any]:
     """The keywords of `plan` that `add_plan_arguments`' arguments ask for."""
-    optimize = instance.paths.get(args.optimize, args.optimize or instance.path or "auto")
+    name = args.optimize or instance.path_name or "auto"
     return {
-        "optimize": optimize,
+        "optimize": instance.paths.get(name, name),
+        "sliced": instance.sliced.get(name),
         "order": instance.order,
         "memory_limit": args.memory_limit,
         "threads": args.threads,

@@ -11,6 +11,7 @@ from .generators import (
 )
 from .instance import Instance
 from .readers import InstanceError, load_instance
+from .writer import save_instance
 
 __all__ = [
     "GENERATORS",
@@ -23,4 +24,5 @@ __all__ = [
     "random_circuit",
     "random_pair",
     "random_regular",
+    "save_instance",
 ]

@@ -35,6 +35,8 @@ class Instance:
     order: str = "K"  # the layout that the result must have
     gpu_shapes: tuple[Shape, ...] | None = None  # larger shapes for the same equation
     tensors: tuple[np.ndarray, ...] | None = field(default=None, repr=False, compare=False)
+    #: For a path's name, the labels to slice along it, each with its extent within a slice.
+    sliced: Mapping[str, Mapping[str, int]] = field(default_factory=dict, repr=False)
 
     @cached_property
     def network(self) -> Network:
@@ -42,12 +44,14 @@ class Instance:
         return parse(self.equation, self.shapes)
 
     @property
-    def path(self) -> LinearPath | None:
+    def path_name(self) -> str | None:
         """The path to follow: `given`, else `opt_flops`, else the first, else None."""
-        for name in ("given", "opt_flops", *self.paths):
-            if name in self.paths:
-                return self.paths[name]
-        return None
+        return next((n for n in ("given", "opt_flops", *self.paths) if n in self.paths), None)
+
+    @property
+    def path(self) -> LinearPath | None:
+        """The steps of the path called `path_name`."""
+        return None if self.path_name is None else self.paths[self.path_name]
 
     def operands(self, seed: int = 0, dtype: Any = None) -> list[np.ndarray]:
         """New arrays to contract: copies of `tensors` if there are any, else random values.

@@ -14,6 +14,7 @@ import numpy as np
 
 from . import pickles
 from .instance import Instance, LinearPath, Shape, from_labels
+from .writer import VERSION, VERSION_KEY
 
 MAX_JSON_BYTES = 64 << 20
 MAX_PICKLE_BYTES = 2 << 30  # pickles hold the operands' values
@@ -67,6 +68,10 @@ def _parse_json(data: bytes) -> Any:
 
 def _from_json(name: str, document: Any) -> Instance:
     document = _typed(document, dict, "the file")
+    if (version := document.get(VERSION_KEY, VERSION)) != VERSION:
+        raise ValueError(
+            f"{VERSION_KEY} is {reprlib.repr(version)}, but this release reads {VERSION}: upgrade"
+        )
     if "format_string" in document:
         return _from_strided_rs(name, document)
     if "inputs" in document:
@@ -92,6 +97,7 @@ def _from_strided_rs(name: str, document: dict[str, Any]) -> Instance:
         strides=optional("strides", _strides, None),
         order=optional("order", _text, "K"),
         gpu_shapes=optional("gpu_shapes", _shapes, None),
+        sliced=optional("paths", _sliced, {}),
     )
 
 
@@ -139,6 +145,10 @@ def _check(instance: Instance) -> None:
             raise ValueError(f"{key} must have one entry for each entry of shapes")
     if instance.order not in ("C", "F", "A", "K"):
         raise ValueError(f"order must be C, F, A or K, not {reprlib.repr(instance.order)}")
+    labels = set(map(str, instance.network.names))
+    for name, blocks in instance.sliced.items():
+        if not labels.issuperset(blocks) or 0 in blocks.values():
+            raise ValueError(f"the slices of path {name!r} need known labels and blocks from 1 up")
     for name, path in instance.paths.items():
         live = count
         for number, step in enumerate(path):
@@ -227,6 +237,15 @@ def _dtype(value: Any, where: str) -> str:
 
 def _path(value: Any, where: str) -> LinearPath:
     return list(_each(_integers, value, where))
+
+
+def _sliced(value: Any, where: str) -> dict[str, dict[str, int]]:
+    sliced = {}
+    for name, entry in value.items():
+        at = f"{where}.{name}.sliced"
+        if blocks := _typed(entry.get("sliced", {}), dict, at):
+            sliced[name] = {c: _extent(n, f"{at}[{c!r}]") for c, n in blocks.items()}
+    return sliced
 
 
 def _paths(value: Any, where: str) -> dict[str, LinearPath]:

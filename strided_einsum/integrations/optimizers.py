@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opt_einsum.paths import PathOptimizer as _PathOptimizer
 
 from ..model.cpu import default_threads
-from ..model.machine import machine
 from ..network import Network
 from ..planning.costs import Costs
 from ..planning.linear import merges_to_linear
 from ..planning.options import PathOptions
-from ..planning.search.strategy import Search
+from ..planning.paths import search_tree
 
 
 class PathOptimizer(_PathOptimizer):
     """An `optimize=` for opt_einsum, cotengra and quimb.
 
-    A path cannot hold slices, so the host's memory limit is met only if another tree meets it.
+    A path cannot hold slices, so the host's memory limit raises unless some tree meets it.
     The keywords are those of `contract_path`.
     """
 
@@ -48,6 +48,20 @@ class PathOptimizer(_PathOptimizer):
         *terms, kept = [tuple(sorted([number[c] for c in term])) for term in (*inputs, output)]
         network = Network(tuple(terms), kept, tuple(map(int, size_dict.values())))
         threads = self._threads or default_threads()
-        return merges_to_linear(
-            unsliced_within(network, self._options, memory_limit, threads)
-        )
+        tree = search_tree(network, self._options, "float64", "cpu", threads)
+        if memory_limit is not None and 0 < memory_limit < Costs(tree).width:
+            narrowest = replace(self._options, minimize="size")
+            tree = search_tree(network, narrowest, "float64", "cpu", threads)
+            if (width := Costs(tree).width) > memory_limit:
+                raise MemoryError(
+                    f"the narrowest path found needs {width} elements, over the memory_limit of "
+                    f"{memory_limit}; strided_einsum.einsum meets a limit by slicing"
+                )
+        return merges_to_linear(tree.merges)
+
+
+def register_cotengra(name: str = "strided-einsum", **options: Any) -> None:
+    """Make `optimize=name` mean `PathOptimizer(**options)` in cotengra, quimb and opt_einsum."""
+    import cotengra
+
+    cotengra.register_preset(name, PathOptimizer(**options))

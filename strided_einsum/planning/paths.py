@@ -150,6 +150,8 @@ def _named_blocks(network: Network, options: PathOptions) -> tuple[tuple[int, in
         return ()
     # Reversed, because a broadcast axis comes later and shares the name of its label.
     labels = {name: label for label, name in reversed(list(enumerate(network.names)))}
+    # An axis under an ellipsis has no spelling of the caller's, and a saved file has its text.
+    labels = {str(name): label for name, label in labels.items()} | labels
     for name, _ in options.sliced:
         if name not in labels:
             raise ValueError(f"the sliced label {name!r} is in no operand")

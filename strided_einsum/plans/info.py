@@ -84,7 +84,9 @@ class PathInfo(_PathInfo):
             "Predicted time": spell_seconds(self.predicted_seconds),
         }
         if self.sliced:
-            cuts = [f"{c}" if n == 1 else f"{c} (blocks of {n})" for c, n in self.sliced.items()]
+            cuts = [
+                f"{c!s}" if n == 1 else f"{c!s} (blocks of {n})" for c, n in self.sliced.items()
+            ]
             lines["Slices"] = f"{scientific(self.slices)}, over {', '.join(cuts)}"
         return "\n".join([f"{name + ':':>23}  {value}" for name, value in lines.items()])
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
 from numba import extending
+from numba.core import cgutils, types
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from . import LANES

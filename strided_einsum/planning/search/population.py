@@ -20,7 +20,6 @@ from .starts import elimination_start, sweep_start
 from .trials import Board, Candidate, Schedule, anneal, measured
 from .workers import Stop, count_workers, run_all
 
-
 #: A tree or the name of a way to make one, and the chill to anneal it with.
 _Start = tuple[str | Candidate, float]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from numbers import Integral
 from operator import attrgetter
@@ -135,31 +135,50 @@ def tensordot(a: Array, b: Array, axes: Any = 2, **options: Any) -> Array:
     """
     if "torch._dynamo" in sys.modules and (trace := _tracer()):
         return trace(tensordot, a, b, axes, **options)
-    a_shape, b_shape = np.shape(a), np.shape(b)
+    a_shape, b_shape = _shape(a), _shape(b)
+    if type(axes) is not int and not isinstance(axes, Integral):
+        axes = tuple([tuple(side) if hasattr(side, "__len__") else side for side in axes])
+    equation, a_axes, b_axes = _tensordot_equation(len(a_shape), len(b_shape), axes)
+    for i, j in zip(a_axes, b_axes):
+        if a_shape[i] != b_shape[j]:
+            raise ValueError(
+                f"axes {a_axes} of shape {tuple(a_shape)} do not match "
+                f"axes {b_axes} of shape {tuple(b_shape)}"
+            )
+    options.setdefault("order", "C")
+    result = einsum(equation, a, b, **options)
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _shape(a: Array) -> Sequence[int]:
+    return a.shape if hasattr(a, "shape") else np.shape(a)  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=4096)
+def _tensordot_equation(a_rank: int, b_rank: int, axes: Any) -> tuple[str, Any, Any]:
+    """The equation of a `tensordot`, and the summed axes of each operand."""
     if isinstance(axes, Integral):
-        if not 0 <= int(axes) <= min(len(a_shape), len(b_shape)):
-            raise ValueError(f"cannot sum {axes} axes of shapes {a_shape} and {b_shape}")
+        if not 0 <= int(axes) <= min(a_rank, b_rank):
+            raise ValueError(f"cannot sum {axes} axes of operands that have {a_rank} and {b_rank}")
         axes = range(-int(axes), 0), range(int(axes))
     a_axes, b_axes = axes
-    a_axes = normalize_axis_tuple(a_axes, len(a_shape), "axes of a")
-    b_axes = normalize_axis_tuple(b_axes, len(b_shape), "axes of b")
-    if [a_shape[i] for i in a_axes] != [b_shape[i] for i in b_axes]:
-        raise ValueError(
-            f"axes {a_axes} of shape {tuple(a_shape)} do not match "
-            f"axes {b_axes} of shape {tuple(b_shape)}"
-        )
+    a_axes = normalize_axis_tuple(a_axes, a_rank, "axes of a")
+    b_axes = normalize_axis_tuple(b_axes, b_rank, "axes of b")
+    if len(a_axes) != len(b_axes):
+        raise ValueError(f"axes {a_axes} of a do not match axes {b_axes} of b")
     shared = dict(zip(b_axes, a_axes))
-    left = range(len(a_shape))
-    right = [shared.get(axis, len(left) + axis) for axis in range(len(b_shape))]
+    left, right = range(a_rank), [shared.get(axis, a_rank + axis) for axis in range(b_rank)]
     output = [c for c in (*left, *right) if c not in a_axes]
-    result = einsum(a, left, b, right, output, **{"order": "C", **options})
-    return np.asarray(result) if isinstance(result, np.generic) else result
+    words = ["".join([chr(0x100 + c) for c in term]) for term in (left, right, output)]
+    return "{},{}->{}".format(*words), a_axes, b_axes
 
 
 def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives; reversed by default."""
     if "torch._dynamo" in sys.modules and (trace := _tracer()):
         return trace(transpose, a, axes)
+    if type(a) is np.ndarray:
+        return a.transpose(axes)
     return einsum(a, range(np.ndim(a)), _permutation(a, axes))
 
 

@@ -14,27 +14,44 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from . import api, tensors
 from .autograd import modes
 from .autograd.passes import Passes
 from .autograd.stepwise import is_small, result_shape
 from .calls import Call
+from .network import Network
 from .planning.linear import merges_to_linear
+from .planning.options import Chosen
+from .tree import Tree
 
 _LITERALS = (str, int, float, complex, type(None), type(...), torch.dtype, Tensor)
 
 
 def trace(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """What Dynamo traces in place of one of the functions in `api`."""
-    literal = _as_literal([args, list(keywords.values())])
-    if literal is None or not _has_tensor(literal[0]):
+    spelled = _spelled(keywords)
+    literal = _as_literal([args, list(spelled.values())])
+    if literal is None or not _has_tensor(literal[0]) or keywords.get("strip_exponent"):
         return _outside_graph(function, args, keywords)
     # Reading the level makes Dynamo compile again when forward mode is switched on.
     level = torch.autograd.forward_ad._current_level
-    result = _in_graph(function.__name__, literal[0], list(keywords), literal[1], level)
+    result = _in_graph(function.__name__, literal[0], list(spelled), literal[1], level)
     return result if keywords.get("out") is None else keywords["out"]
+
+
+def _spelled(keywords: dict[str, Any]) -> dict[str, Any]:
+    """`keywords` with a plan's tree and a mapping of blocks as lists, which `_in_graph` undoes."""
+    spelled = dict(keywords)
+    tree = keywords.get("optimize")
+    tree = tree.tree if isinstance(tree, Chosen) else tree
+    if isinstance(tree, Tree):
+        del spelled["optimize"]
+        network = tree.network
+        spelled["_tree"] = network.inputs, network.output, network.sizes, tree.merges, tree.blocks
+    if isinstance(keywords.get("sliced"), dict):
+        spelled["_blocks"] = list(spelled.pop("sliced").items())
+    return spelled
 
 
 def _as_literal(items: Any) -> list[Any] | None:
@@ -55,23 +72,30 @@ def _has_tensor(items: list[Any]) -> bool:
     return any(_has_tensor(x) if isinstance(x, list) else isinstance(x, Tensor) for x in items)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def _outside_graph(function: Callable[..., Any], args: Any, keywords: Any) -> Any:
     return function(*args, **keywords)
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@torch.compiler.allow_in_graph
 def _in_graph(name: str, args: Any, names: list[str], values: Any, level: int) -> Any:
-    args, values = tree_map(_specialized, (list(args), list(values)))
+    args, keywords = _specialized(args), dict(zip(names, _specialized(values)))
+    if "_tree" in keywords:
+        *network, merges, blocks = keywords.pop("_tree")
+        keywords["optimize"] = Tree(Network(*network), merges, blocks)
+    if "_blocks" in keywords:
+        keywords["sliced"] = dict(keywords.pop("_blocks"))
     token = tensors.OPERATOR.set(_emit)
     try:
-        return getattr(api, name)(*args, **dict(zip(names, values)))
+        return getattr(api, name)(*args, **keywords)
     finally:
         tensors.OPERATOR.reset(token)
 
 
 def _specialized(value: Any) -> Any:
     """Labels, paths and scalars stay constants when Dynamo makes numbers symbolic."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_specialized, value))
     if isinstance(value, torch.SymFloat):
         return float(value)
     return int(value) if isinstance(value, torch.SymInt) else value
@@ -97,14 +121,14 @@ def _emit(call: Call, operands: Sequence[Tensor], options: tensors.Options) -> T
     settled = {
         "optimize": tuple(merges_to_linear(tree.merges)),
         "memory_limit": limit,
-        "sliced": () if limit else tuple(sorted(tree.sliced)),
+        "sliced": () if limit else dict(tree.blocks),
         "threads": call.signature.options.threads,
         "gemm": call.signature.options.gemm,
         "engine": "compiled",
         "order": "C",
     }
     spec = repr(((network.inputs, network.output), settled))
-    return torch.ops.strided_einsum.contract(spec, list(operands))  # type: ignore[no-any-return]
+    return torch.ops.strided_einsum.contract(spec, list(operands))
 
 
 _read = lru_cache(maxsize=256)(ast.literal_eval)
@@ -138,7 +162,8 @@ def _gradients(
 
 @torch.library.register_fake("strided_einsum::contract")
 def _(spec: str, operands: list[Tensor]) -> Tensor:
-    return operands[0].new_empty(result_shape(*_read(spec)[0], operands))
+    (inputs, output), _options = _read(spec)
+    return operands[0].new_empty(result_shape(inputs, output, operands))
 
 
 @torch.library.register_fake("strided_einsum::gradients")

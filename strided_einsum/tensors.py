@@ -25,14 +25,16 @@ from torch import Tensor, is_grad_enabled
 from .autograd import modes
 from .autograd.passes import Passes
 from .autograd.stepwise import Engine, evaluate
+from .autograd.stripped import evaluate_stripped
 from .autograd.taped import Einsum
 from .backends.array import ArrayRunner
 from .cache import CALLS, plan_call, scalar_key
-from .calls import Call, Signature, c_strides
+from .calls import Call, Signature
 from .equation import Subscripts, parse
 from .libraries import library
 from .libraries.numpy import as_array
 from .options import freeze
+from .planning.axes import c_strides
 
 _TORCH = library("torch")
 _HALVES = (torch.float16, torch.bfloat16)
@@ -57,14 +59,14 @@ def contract(
     alpha: Any,
     beta: Any,
     options: Options,
-) -> Tensor:
+) -> Any:
     """`einsum` on tensors, which may be mixed with Python numbers and NumPy arrays."""
     key = None
     if out is None and alpha == 1 and beta == 0 and modes.unwatched():
         key = subscripts, options and freeze(options) or None, len(operands), is_grad_enabled()
         for matches, planned in _RECENT.get(key, ()):
             if matches(*operands) and (call := planned()):
-                return call.run(operands)  # type: ignore[no-any-return]
+                return call.run(operands)
 
     given, operands = operands, _as_tensors(operands, out)
     if modes.autocasting():
@@ -85,10 +87,10 @@ def contract(
         if out is not None:
             torch.autograd.graph.increment_version(out)
         if out is not None or alpha != 1:
-            return call(operands, out, alpha, beta)  # type: ignore[no-any-return]
+            return call(operands, out, alpha, beta)
     if key is not None and operands is given:
         _remember(key, operands, call)
-    return call.run(operands)  # type: ignore[no-any-return]
+    return call.run(operands)
 
 
 def plan(
@@ -120,7 +122,7 @@ def plan(
 def new_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """An empty C-order tensor that can take a copy of `tensor`, under any transform."""
     if modes.bare([tensor]):
-        return _TORCH.empty(shape, c_strides(shape), tensor.dtype, str(tensor.device))  # type: ignore[no-any-return]
+        return _TORCH.empty(shape, c_strides(shape), tensor.dtype, str(tensor.device))
     return tensor.new_empty(shape)
 
 
@@ -130,7 +132,7 @@ def engine_for(options: Options) -> Engine:
 
     def product(subscripts: Subscripts, operands: Sequence[Tensor]) -> Tensor:
         with modes.autocast_off():
-            return plan(subscripts, operands, kept).run(operands)  # type: ignore[no-any-return]
+            return plan(subscripts, operands, kept).run(operands)
 
     return Engine(product, kept.get("engine", "auto"))
 
@@ -167,7 +169,9 @@ def _recorded(call: Call, operands: Sequence[Tensor], options: Options) -> _Reco
 def _uniform(operands: Sequence[Tensor], options: Options) -> bool:
     """Whether the kernels can read `operands` as they are."""
     dtype = operands[0].dtype
-    if options.get("dtype") is not None or (dtype in _HALVES and operands[0].is_cpu):
+    if options.get("dtype") is not None or options.get("strip_exponent"):
+        return False
+    if dtype in _HALVES and operands[0].is_cpu:
         return False
     return not any([x.dtype != dtype or x.is_conj() or x.is_neg() for x in operands])
 
@@ -180,13 +184,16 @@ def _compose(
     beta: Any,
     options: Options,
     contraction: Contraction,
-) -> Tensor:
+) -> Any:
     """What `Call` does around a contraction, as operations that torch can see."""
     call = plan(subscripts, operands, {**options, "engine": "array"}, out, alpha, beta)
     if call.is_view:
-        return call.run(operands)  # type: ignore[no-any-return]
+        return call.run(operands)
     dtype, work = call.dtype, call.work_dtype
     inputs = [x if x.dtype == dtype == work else x.to(dtype).to(work) for x in operands]
+    if call.signature.options.strip_exponent:
+        mantissa, exponent = evaluate_stripped(call.tree, inputs, engine_for(options))
+        return _ordered(mantissa.to(dtype), call), exponent
     result = contraction(call, inputs, options)
     if result is None:
         result = evaluate(call.tree, inputs, engine_for(options))
@@ -194,10 +201,13 @@ def _compose(
         result = result * alpha
     if out is not None:
         return out.copy_(result + beta * out if beta != 0 else result)
-    result, strides = result.to(dtype), call.result_strides
-    if strides is None:
+    return _ordered(result.to(dtype), call)
+
+
+def _ordered(result: Tensor, call: Call) -> Tensor:
+    if call.result_strides is None:
         return result
-    if strides == c_strides(call.tree.network.result_shape):
+    if call.result_strides == c_strides(call.tree.network.result_shape):
         return result.contiguous()
     reverse = tuple(reversed(range(result.ndim)))
     return result.permute(reverse).contiguous().permute(reverse)
@@ -219,7 +229,7 @@ def _again(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor:
     planned = call.derive(engine, replan)
     if any([x.requires_grad for x in inputs]):
         return _recorded(planned, inputs, options).run(inputs)
-    return planned.run(inputs)  # type: ignore[no-any-return]
+    return planned.run(inputs)
 
 
 def _transformed(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor | None:

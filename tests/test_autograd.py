@@ -139,9 +139,11 @@ def test_other_functions_keep_gradients(rng):
     same_gradients(copy, a.permute(2, 0, 1), [a])
 
 
-def test_stripped_exponent_keeps_gradients(rng):
+@cases("scale", [1, 1e-30, 0])
+def test_stripped_exponent_keeps_gradients(rng, scale):
     eq, shapes = CHAIN
     operands = leaves(rng, shapes)
+    operands[:2] = operands[0] * scale, operands[1] * 1e20
     mantissa, exponent = se.einsum(eq, *operands, strip_exponent=True)
     same_gradients(mantissa * 10.0**exponent, torch.einsum(eq, *operands), operands)
 

@@ -93,7 +93,7 @@ def backward_program(
 
     for step in reversed(program.steps):
         source = adjoint(step.target)
-        # The small input's gradient comes first: the large value is dead before its cotangent lives.
+        # The small input goes first, so that the large value is dead before its cotangent lives.
         for view in sorted(step.inputs, key=lambda v: program.intermediates.get(v.buffer, 0)):
             if view.buffer not in active:
                 continue

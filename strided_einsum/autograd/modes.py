@@ -97,7 +97,7 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     guards = _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     )
-    return guards.check  # type: ignore[no-any-return]
+    return guards.check
 
 
 def unwatched() -> bool:

@@ -12,20 +12,23 @@ import torch
 from torch import Tensor
 
 from .. import execute
-from ..calls import Call, c_strides
+from ..calls import Call
 from ..job import ITEM_BYTES, Job, Runner
 from ..libraries import library
-from ..planning.linear import merges_to_linear
+from ..model.machine import free_bytes
+from ..planning.axes import c_strides
 from ..planning.lowering import label_strides
-from ..planning.paths import find_tree
 from ..planning.slices import windows
 from ..program import Program
+from ..runners import halved
 from .adjoint import backward_program, choose_tape, forward_program
 from .stepwise import window_of
 
 _TORCH = library("torch")
 #: Tensors under this size share one allocation, which is then conjugated in one call.
 _SHARED_BYTES = 1 << 14
+#: Without a limit, the passes may fill this share of free memory, which small ones do not ask for.
+_USABLE, _SURELY_FREE_BYTES = 0.9, 64 << 20
 
 Strides = tuple[int, ...]
 
@@ -105,8 +108,8 @@ class Passes:
         self.tree, self._tape = call.tree, list[int]()
         if not alone and not self.tree.blocks:
             self._tape = choose_tape(self._program(()), wanted)
-        if options.path.max_bytes is not None:
-            self._fit(call)
+        if len(operands) > 2:
+            self._fit(options.path.max_bytes)
         assert call.runner is not None
         self._forward: Callable[[Sequence[Tensor]], Tensor] = call.runner
         self.predicted_seconds = call.runner.predicted_seconds
@@ -119,7 +122,7 @@ class Passes:
 
     @staticmethod
     def exist_for(call: Call, engine: str) -> bool:
-        """Whether there are kernels for the device and dtype of `call`, and `engine` allows them."""
+        """Whether kernels exist for the device and dtype of `call`, and `engine` allows them."""
         dtype = _TORCH.dtype_name(call.work_dtype)
         return execute.backend_name(call.signature.device, dtype, engine) != "array"
 
@@ -168,7 +171,7 @@ class Passes:
                     values[i] = window_of(operands[i], term, window)
                 if i in gradients:
                     targets[i] = window_of(gradients[i], term, window)
-            extents = tuple([(c, s.stop - s.start) for c, s in window.items()])
+            extents = tuple([(c, window[c].stop - window[c].start) for c, _ in self.tree.blocks])
             sweep = self._sweep(extents, asked, cotangent.stride())
             _run(sweep, values, window_of(cotangent, network.output, window), targets)
 
@@ -194,26 +197,34 @@ class Passes:
         runner = self._backend.compile_program(backward.program, self._job)
         return _Sweep(runner, backward.values, backward.gradients)
 
-    def _fit(self, call: Call) -> None:
-        """Slice until the backward pass fits the limit in bytes: it holds more than the forward."""
-        job, options = self._job, call.signature.options.path
-        limit = budget = options.max_bytes
-        assert limit is not None and budget is not None
-        network = job.tree.network
-        path = tuple(merges_to_linear(job.tree.merges))
-        while budget > 1:
-            program = self._program(self.tree.blocks)
-            strides = call.result_strides or c_strides(network.result_shape)
-            sweep = self._sweep(self.tree.blocks, self.wanted, strides)
-            kept = sum([program.intermediates[b] for b in self._tape]) * ITEM_BYTES[job.dtype]
-            needed = sweep.runner.workspace_bytes + kept
-            if needed <= limit:
+    def _fit(self, limit: float | None) -> None:
+        """Slice until the backward pass, which holds more than the forward, fits in memory."""
+        job, network = self._job, self.tree.network
+        item = ITEM_BYTES[job.dtype]
+        if limit is None:
+            if (
+                sum(self._program(self.tree.blocks).intermediates.values()) * item
+                < _SURELY_FREE_BYTES
+            ):
                 return
-            self._tape = []
+            free = free_bytes(job.device) or math.inf
+            limit = _USABLE * (
+                free - item * sum([math.prod(self._layouts[i][0]) for i in self.wanted])
+            )
+        cotangent = job.result_strides or c_strides(network.result_shape)
+        while True:
+            program = self._program(self.tree.blocks)
+            tape = sum([program.intermediates[b] for b in self._tape]) * item
+            sweep = self._sweep(self.tree.blocks, self.wanted, cotangent)
+            needed = tape + sweep.runner.workspace_bytes
+            # The kernels' scratch is fixed: no slicing removes it.
+            if needed <= limit or sum(program.intermediates.values()) * item < limit / 4:
+                return
+            tighter = halved(replace(job, tree=self.tree), limit / needed).tree
+            if tighter.blocks == self.tree.blocks:
+                return
+            self.tree, self._tape = tighter, []
             self._sweep.cache_clear()
-            budget = int(budget * min(0.75, limit / needed))
-            tighter = replace(options, optimize=path, max_bytes=max(budget, 1))
-            self.tree = find_tree(network, tighter, job.dtype, job.device, job.threads)
 
 
 def _run(

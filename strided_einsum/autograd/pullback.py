@@ -28,7 +28,7 @@ def pullback(
 
     varied = [inputs[i] for i in wanted]
     if modes.transforming():
-        return torch.func.vjp(of_wanted, *varied)[1](tuple(cotangents))  # type: ignore[no-any-return]
+        return torch.func.vjp(of_wanted, *varied)[1](tuple(cotangents))
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep the derivatives partial where one input was computed from another.
@@ -46,7 +46,7 @@ def recomputed(function: Composite, *inputs: Tensor) -> tuple[Tensor, ...]:
     """`function(*inputs)`, keeping only the inputs for its derivatives of every order."""
     if modes.forward_mode() or not modes.functions_work(inputs):
         return function(*inputs)
-    return _Recomputed.apply(function, *inputs)  # type: ignore[no-any-return]
+    return _Recomputed.apply(function, *inputs)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -39,7 +39,12 @@ def is_small(multiplications: int, elements: int) -> bool:
     return multiplications < _SMALL_MULTIPLICATIONS and elements < _SMALL_ELEMENTS
 
 
-def evaluate(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> Tensor:
+def evaluate(
+    tree: Tree,
+    operands: Sequence[Tensor],
+    engine: Engine,
+    rescale: Callable[[Tensor], Tensor] = lambda product: product,
+) -> Tensor:
     """Contract `operands`, which have one dtype, along `tree`."""
     network = tree.network
     if 0 in network.sizes:
@@ -53,7 +58,7 @@ def evaluate(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> Tensor:
         (a, left), (b, right) = map(nodes.pop, pair)
         order = [c for c in left if c in right] + [*left, *right]
         kept = tuple([c for c in dict.fromkeys(order) if c in tree.legs[node]])
-        nodes[node] = _Product(left, right, kept, engine)(a, b), kept
+        nodes[node] = rescale(_Product(left, right, kept, engine)(a, b)), kept
     ((result, labels),) = nodes.values()
     result = result.permute([labels.index(c) for c in network.output if c in labels])
     for axis, label in enumerate(network.output):
@@ -125,7 +130,7 @@ class _Product:
             elements = a.numel() + b.numel() + math.prod([sizes[c] for c in self.kept])
             if is_small(batch * math.prod(sizes.values()), batch * elements):
                 return self.by_torch(a, b)
-        return _Pair.apply(self, a, b)  # type: ignore[no-any-return]
+        return _Pair.apply(self, a, b)
 
     def by_torch(self, a: Tensor, b: Tensor) -> Tensor:
         left, right, kept, sizes = self.left, self.right, self.kept, self._sizes(a, b)
@@ -165,7 +170,7 @@ class _Pair(torch.autograd.Function):
         ctx.save_for_backward(a, b)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         p, (a, b) = ctx.product, ctx.saved_tensors
         da = db = None
         if cotangent is not None and ctx.needs_input_grad[1]:
@@ -175,13 +180,13 @@ class _Pair(torch.autograd.Function):
         return None, da, db
 
     @staticmethod
-    def jvp(ctx: Any, _: None, da: Tensor | None, db: Tensor | None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, _: None, da: Tensor | None, db: Tensor | None) -> Tensor:
         p, (a, b) = ctx.product, ctx.saved_tensors
         terms = [p(x, y) for x, y in [(da, b), (a, db)] if x is not None and y is not None]
-        return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
+        return sum(terms[1:], terms[0])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, p: _Product, a: Tensor, b: Tensor) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(info: Any, in_dims: Any, p: _Product, a: Tensor, b: Tensor) -> tuple[Tensor, int]:
         new = max(p.left + p.right, default=0) + 1
         left, right = (
             term if axis is None else (*term[:axis], new, *term[axis:])

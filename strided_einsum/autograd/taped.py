@@ -32,7 +32,7 @@ class Einsum(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         passes, saved = ctx.passes, ctx.saved_tensors
         count, asked = len(passes.tree.network.inputs), passes.wanted
         operands = saved[:count]
@@ -42,7 +42,7 @@ class Einsum(torch.autograd.Function):
         if not torch.is_grad_enabled() and modes.bare([cotangent]):
             gradients = passes.backward(operands, saved[count:], cotangent, asked)
         else:
-            like = {"dtype": cotangent.dtype, "device": cotangent.device}
+            like: Any = {"dtype": cotangent.dtype, "device": cotangent.device}
             inputs = [torch.zeros(ctx.sole_shape, **like) if x is None else x for x in operands]
             function = partial(evaluate_flat, passes.tree, ctx.engine)
             gradients = dict(zip(asked, pullback(function, inputs, asked, [cotangent])))

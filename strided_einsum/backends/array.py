@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from ..model.cpu import library_seconds
 
 #: Up to this many multiplications, `numpy.einsum`'s plain loops beat a reshape and a matmul.
 _LOOP_MULTIPLICATIONS = 600
+#: With more axes than this, merging them before a product pays; torch on a GPU stops at 25.
+_BROADCAST_AXES = 6
 
 _Unary = Callable[[Array], Array]
 _Labels = Sequence[int]
@@ -99,6 +101,10 @@ class ArrayRunner:
             function, kernel = self._library.matmul, "matmul"
         elif loops and (summed or len(terms) == 2):
             function, kernel = partial(np.einsum, spell(terms, kept)), "einsum"
+        elif len(terms) == 2 and not summed and len(kept) <= _BROADCAST_AXES:
+            first, second = (_chain(self._spread(term, kept)) for term in terms)
+            multiply = self._library.multiply
+            function, kernel = (lambda a, b: multiply(first(a), second(b))), "multiply"
         elif len(terms) == 1:
             function, kernel = partial(self._fresh, _chain(self._gather(left, [kept]))), "sum"
             if summed:
@@ -151,6 +157,14 @@ class ArrayRunner:
         if rest or any(len(group) != 1 for group in groups):
             calls.append(methodcaller("reshape", tuple(map(self._network.size, groups))))
         return calls
+
+    def _spread(self, term: _Labels, kept: _Labels) -> list[_Unary]:
+        """The calls that make an array labelled `term` broadcast against one labelled `kept`."""
+        calls = self._gather(term, [[c] for c in kept if c in term])
+        index = [slice(None) if c in term else None for c in kept]
+        while index and index[0] is None:
+            del index[0]
+        return [*calls, itemgetter(tuple(index))] if None in index else calls
 
     def _permutation(self, labels: list[int], wanted: _Labels) -> list[_Unary]:
         if labels == list(wanted):

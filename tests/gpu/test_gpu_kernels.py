@@ -85,11 +85,11 @@ def test_folded_gemm(rng, force, sizes, dtype):
 @cases("dtype", ["float16", "float64"])
 @cases("k", [8, 7])
 def test_copies_before_gemm(rng, force, dtype, k):
-    force(arrangement=lambda x: len(x.copies) == 2)
+    force(arrangement=lambda x: len(x.copies) == 3)
     operands = tensors(rng, "akbl,lck", dict(a=7, b=9, c=21, k=k, l=5), dtype)
-    tasks = check("akbl,lck->bca", operands, gemm="triton")
-    assert kernels(tasks) == ["direct", "direct", "gemm"]
-    assert tasks[-1].spec.tensors[0].vector == 16 // ITEM_BYTES[dtype]
+    tasks = check("akbl,lck->bca", operands, k == 7, gemm="triton")
+    assert kernels(tasks) == ["direct", "direct", "gemm", "direct"]
+    assert {x.vector for x in tasks[2].spec.tensors} == {16 // ITEM_BYTES[dtype]}
 
 
 @cases("persistent", [False, True])

@@ -31,6 +31,7 @@ from .plan import (
     inside,
     load,
     locate,
+    look_up,
     store,
 )
 
@@ -156,6 +157,8 @@ def _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S: tl.constexpr):
     b_k, _ = locate(plan, record, first_k, lanes, B, K, S)
     a_step = _step(record, A, S)
     b_step = _step(record, B, S)
+    a_list = plan + entry(record, A, K)
+    b_list = plan + entry(record, B, K)
     depth = extent(record, K)
     if not S.persistent:
         await_inputs(S)
@@ -170,12 +173,21 @@ def _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S: tl.constexpr):
             imag = _dot(x, y_imag, imag, S)
             real = _dot(x_imag, -y_imag, real, S)
             imag = _dot(x_imag, y, imag, S)
-        # Tables are read a block ahead, so that the next loads never wait for them.
-        if S.tensors[A].modes[K] == "table":
-            a_k = locate(plan, record, k + S.block_k, lanes, A, K, S)[0]
-        if S.tensors[B].modes[K] == "table":
-            b_k = locate(plan, record, k + S.block_k, lanes, B, K, S)[0]
+        a_k = _next_offsets(plan, record, a_list, a_k, k + S.block_k, A, S)
+        b_k = _next_offsets(plan, record, b_list, b_k, k + S.block_k, B, S)
     return real, imag
+
+
+@triton.jit
+def _next_offsets(plan, record, entries, offsets, k, TENSOR: tl.constexpr, S: tl.constexpr):
+    """The offsets of the block at `k`. They are read a block ahead, so that no load waits."""
+    lanes = tl.arange(0, S.block_k)
+    VECTOR: tl.constexpr = S.tensors[TENSOR].vector
+    if S.tensors[TENSOR].modes[K] == "list":
+        offsets = look_up(entries, k, lanes, VECTOR, VECTOR if S.tensors[TENSOR].fast == K else 1)
+    elif S.tensors[TENSOR].modes[K] == "table":
+        offsets = locate(plan, record, k, lanes, TENSOR, K, S)[0]
+    return offsets
 
 
 @triton.jit

@@ -36,7 +36,7 @@ def direct(plan, start, mapped, buffers, S: tl.constexpr):
 
     With `block_n > 1` they are indexed by the N group too. An input that runs fastest along N is
     then read in its own order and transposed on chip: with one input, that is the permutation
-    copy. K has a low table only.
+    copy. K has a list.
     """
     plan = plan.to(tl.pointer_type(S.index))
     record, program = find_record(plan, start, mapped, S)
@@ -64,7 +64,8 @@ def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
         pointer = find_buffer(record, buffers, i, S)
         inputs = inputs + (pointer, offsets, mask, plan + entry(record, i, K))
     target = find_buffer(record, buffers, S.inputs, S)
-    target_offsets, target_mask = _offsets(plan, record, first_m, first_n, S.inputs, S)
+    if S.block_n == 1:
+        target_offsets, target_mask = _offsets(plan, record, first_m, first_n, S.inputs, S)
     count = tl.load(record + INPUTS)
     depth = extent(record, K)
     await_inputs(S)
@@ -74,6 +75,8 @@ def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
             more_real, more_imag = _terms(inputs, count, k, depth, S)
             real += more_real
             imag += more_imag
+    if S.block_n > 1:  # a large tile has no registers to keep these in
+        target_offsets, target_mask = _offsets(plan, record, first_m, first_n, S.inputs, S)
     store(target, target_offsets, target_mask, real, imag, S.inputs, 1, S)
 
 

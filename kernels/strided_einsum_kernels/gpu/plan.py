@@ -1,8 +1,8 @@
 """The plan: one array of integers that holds each step's record and its offset tables.
 
 A record has the extent and the table period of each group of axes, a few scalars, and then for
-each tensor its buffer and two entries per group. Those are a stride, or the positions of two
-tables such that index `i` lies at `low[i % period] + high[i // period]`. Strides and tables count
+each tensor its buffer and two entries per group. Those are a stride, or the position of a
+list of all offsets, or the positions of two tables such that index `i` lies at `low[i % period] + high[i // period]`. Strides and tables count
 vectors of the tensor's `Access.vector` elements, which tells the compiler their alignment, and
 along the fast group `low` has one entry per vector.
 """
@@ -88,6 +88,13 @@ def inside(start, lanes, end, RUN: tl.constexpr):
 
 
 @triton.jit
+def look_up(entries, start, lanes, VECTOR: tl.constexpr, RUN: tl.constexpr):
+    """The offsets at `start + lanes` in a list, which is padded so that no mask is needed."""
+    offsets = tl.load(entries + start // RUN + lanes // RUN) * VECTOR
+    return offsets + lanes % RUN if RUN > 1 else offsets
+
+
+@triton.jit
 def locate(plan, record, start, lanes, TENSOR: tl.constexpr, GROUP: tl.constexpr, S: tl.constexpr):
     """A tensor's offsets at indices `start + lanes` of a group, and which of those exist.
 
@@ -103,6 +110,8 @@ def locate(plan, record, start, lanes, TENSOR: tl.constexpr, GROUP: tl.constexpr
         offsets = start + lanes
     elif MODE == "stride":
         offsets = (start + lanes) * entry(record, TENSOR, GROUP) * VECTOR
+    elif MODE == "list":
+        offsets = look_up(plan + entry(record, TENSOR, GROUP), start, lanes, VECTOR, RUN)
     else:
         period = tl.load(record + 2 * GROUP + 1)
         high = plan + tl.load(record + HEADER + TENSOR * PER_TENSOR + 3 + 2 * GROUP)

@@ -48,7 +48,7 @@ class Access:
     """How a kernel finds one tensor's elements.
 
     `modes` has an entry for each group of axes: "none" where the tensor does not move, "unit" for
-    a stride of 1, "stride" for any other single stride, and "table". Neighbouring lanes run along
+    a stride of 1, "stride" for any other single stride, "list" and "table". Neighbouring lanes run along
     group `fast`, in aligned runs of `vector` consecutive elements.
     """
 

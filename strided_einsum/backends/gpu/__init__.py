@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...job import Job, Runner
+from ...model.gpu.gemm import require_dtype
 from ...model.gpu.hardware import Gpu, find_gpu
 from ...program import Program
 from .runner import GpuRunner
@@ -19,6 +20,5 @@ def compile_job(job: Job, gpu: Gpu | None = None) -> Runner:
 def compile_program(program: Program, job: Job, gpu: Gpu | None = None) -> Runner:
     """A runner for `program`. Of `job` it reads the dtype, device, `gemm` and result shape."""
     gpu = gpu or find_gpu(job.device)
-    if job.dtype in ("float64", "complex128") and not gpu.peaks.vector_double:
-        raise TypeError(f"{job.device} ({gpu.name}) has no float64 arithmetic for {job.dtype}")
+    require_dtype(gpu, job.dtype)
     return GpuRunner(program, job, gpu)

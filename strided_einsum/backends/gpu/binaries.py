@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -24,11 +25,13 @@ WORDS = 32
 WRITE_WORDS = "write_words"
 
 _KERNELS = {"gemm": gemm.gemm, "direct": loops.direct, "reduce": loops.reduce}
+_HASHING = threading.Lock()
 _LAUNCHERS: dict[tuple[Variant | str, torch.device], Launcher] = {}
 
 
 def compile_variant(variant: Variant | str, target: Any) -> Any:
     """Triton's compiled kernel for `target`, which need not be a card of this machine."""
+    _settle_cache_keys()
     if isinstance(variant, str):
         signature = {"target": "*i64", "words": ("i64",) * WORDS, "COUNT": "constexpr"}
         source = ASTSource(plan.write_words, signature, {"COUNT": WORDS})
@@ -55,6 +58,17 @@ def compile_variant(variant: Variant | str, target: Any) -> Any:
         options["launch_pdl"] = True
     source = ASTSource(_KERNELS[variant.kernel], signature, {"S": spec}, attributes)
     return triton.compile(source, target=target, options=options)
+
+
+def _settle_cache_keys() -> None:
+    """Hash the kernels in one order, whichever thread comes first.
+
+    A kernel's key in Triton 3.6 depends on which of its callees were hashed before it, so another
+    order would miss the disk cache.
+    """
+    with _HASHING:
+        for kernel in (*_KERNELS.values(), plan.write_words):
+            _ = kernel.cache_key
 
 
 def _short_name(dtype: Any) -> str:

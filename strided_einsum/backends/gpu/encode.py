@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from strided_einsum_kernels.gpu import plan
 
 from ...planning.axes import Axis, extent, offsets
-from .tasks import Task, cut
+from .groups import cut
+from .tasks import Task
 
 _HEADER, _PER_TENSOR = plan.HEADER.value, plan.PER_TENSOR.value
 
@@ -85,17 +86,24 @@ class PlanWriter:
         """The period of a group's tables, and each tensor's stride or table positions."""
         tensors = task.spec.tensors
         entries = [(axes[0][i + 1] // x.vector if axes else 0, 0) for i, x in enumerate(tensors)]
+        runs = [x.vector if x.fast == group else 1 for x in tensors]
+        if listed := [i for i, x in enumerate(tensors) if x.modes[group] == "list"]:
+            points = _padded(offsets(axes, len(tensors)), 2 * task.blocks[group])
+            for i in listed:
+                entries[i] = self._table(points[:: runs[i], i] // tensors[i].vector), 0
         tabled = [i for i, x in enumerate(tensors) if x.modes[group] == "table"]
         if not tabled:
             return 1, entries
-        runs = {i: tensors[i].vector if tensors[i].fast == group else 1 for i in tabled}
         block = task.blocks[group]
         points = max(block, extent(axes) // _HIGH_ENTRIES)
-        inner, outer = cut(axes, points, multiple=max(runs.values()), pad=True)
-        low, high = offsets(inner, len(tensors)), offsets(outer, len(tensors))
-        # A tile that hangs over the end, and the block of K after it, look past the last entry.
-        high = np.concatenate([high, np.zeros((2, len(tensors)), np.int64)])
-        for i, run in runs.items():
-            vector = tensors[i].vector
+        inner, outer = cut(axes, points, multiple=max([runs[i] for i in tabled]), pad=True)
+        low, high = offsets(inner, len(tensors)), _padded(offsets(outer, len(tensors)), 2)
+        for i in tabled:
+            run, vector = runs[i], tensors[i].vector
             entries[i] = self._table(low[::run, i] // vector), self._table(high[:, i] // vector)
         return max(len(low), block), entries
+
+
+def _padded(table: NDArray[np.int64], rows: int) -> NDArray[np.int64]:
+    """A tile that hangs over the end, and the block of K after it, look past the last entry."""
+    return np.concatenate([table, np.zeros((rows, table.shape[1]), np.int64)])

@@ -16,9 +16,9 @@ import torch
 
 from ...planning.axes import extent
 from .binaries import WORDS, WRITE_WORDS, launchers
+from .groups import BATCH, K, M, N
 from .schedule import Launch, Schedule
 from .streams import streams
-from .tasks import BATCH, K, M, N
 
 #: Plans that a caller's graph reads. It may be replayed at any time, so they are never freed.
 _CAPTURED: set[Any] = set()

@@ -2,76 +2,38 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from strided_einsum_kernels.gpu import plan
-from strided_einsum_kernels.gpu.specs import ELEMENTS, Access, LoopSpec
+from strided_einsum_kernels.gpu.specs import Access, LoopSpec
 
 from ...job import ITEM_BYTES
-from ...model.gpu.loops import LINE_BYTES, loop_seconds, touched
+from ...model.gpu.loops import DIRECT, LINE_BYTES, REDUCE, loop_seconds
 from ...model.gpu.tiles import HALVES
 from ...planning.axes import Axis, extent, fuse
-from .tasks import (
+from .groups import (
     Groups,
     K,
     M,
     N,
-    Setting,
-    Task,
     access,
     ceil_div,
     cut,
     fastest_stride,
+    general_mode,
     make_dense,
     merged,
     power_of_two,
     widest_vector,
 )
+from .tasks import Nest, Setting, Task, total_seconds
 
 #: The one kernel that all the smallest steps of a network share.
 TINY_INPUTS, TINY_BLOCK, TINY_POINTS = 4, 256, 1 << 15
 
 #: `direct` sums up to this many terms in a lane, through one table.
 _LONGEST_DIRECT_SUM = 4096
-
-
-@dataclass(frozen=True)
-class Nest:
-    """`target = sum of the product of the inputs`, over axes with a stride for each buffer."""
-
-    kept: Sequence[Axis]
-    summed: Sequence[Axis]
-    buffers: tuple[int, ...]
-    source: str  # the inputs' dtype
-    target: str
-    accumulate: bool = False
-
-    @property
-    def inputs(self) -> int:
-        return len(self.buffers) - 1
-
-    @cached_property
-    def sizes(self) -> list[int]:
-        """The distinct elements of each tensor."""
-        axes = [*self.kept, *self.summed]
-        return [math.prod([a[0] for a in axes if a[i + 1]]) for i in range(self.inputs + 1)]
-
-    @property
-    def size_bytes(self) -> int:
-        written = self.sizes[-1] * ITEM_BYTES[self.target] * (1 + self.accumulate)
-        return sum(self.sizes[:-1]) * ITEM_BYTES[self.source] + written
-
-    @property
-    def largest(self) -> int:
-        return max(range(self.inputs), key=self.sizes.__getitem__)
-
-    def lines(self, axes: Sequence[Axis], tensor: int) -> float:
-        """The cache lines that 32 neighbouring lanes touch."""
-        item = ITEM_BYTES[self.source if tensor < self.inputs else self.target]
-        return touched(axes, tensor + 1, item, LINE_BYTES, min(32, extent(axes)))
 
 
 def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
@@ -85,10 +47,6 @@ def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
     return min(ways, key=total_seconds)
 
 
-def total_seconds(tasks: Sequence[Task]) -> float:
-    return sum([task.seconds for task in tasks])
-
-
 def _as_words(nest: Nest) -> Nest:
     """A copy moves integers, so that every bit is kept and dtypes of one size share a kernel."""
     size = ITEM_BYTES[nest.source]
@@ -100,20 +58,18 @@ def _direct(setting: Setting, nest: Nest) -> Task:
     points, depth = extent(nest.kept), extent(nest.summed)
     item = ITEM_BYTES[nest.source]
     summed = fuse(nest.summed, nest.largest + 1)
-    tiny = setting.many_steps and points <= TINY_POINTS and nest.inputs <= TINY_INPUTS
+    tiny = points <= TINY_POINTS and nest.inputs <= TINY_INPUTS
+    tiny &= item <= 8 or nest.inputs > 1 or depth > 1  # adding zeros would spoil a copy's -0.0
     unroll = 4 if tiny else min(depth, 4) if depth < 16 or nest.inputs > 1 else 8
-    groups: Groups = {M: _in_source_order(nest, max(32, 512 // item)), K: summed}
+    groups: Groups = {M: _in_source_order(nest), K: summed}
     if tiny:
         block_m, block_n, lanes = TINY_BLOCK, 1, TINY_BLOCK
-    elif transposing := _transposing(nest):
+    elif transposing := depth <= 4 and _transposing(nest):
         groups = {**transposing, K: summed}
-        block_m, block_n = _transposing_tile(groups, item)
-        lanes = 128 if block_m * block_n <= 2048 else 256
+        block_m, block_n = _transposing_tile(groups, item, nest.inputs * depth)
+        lanes = 128
     else:
-        few = points < 1 << 20 or nest.inputs * unroll > 4 or item > 8
-        block_m, block_n, lanes = 128 * max(4 if few else 8, (16 if few else 32) // item), 1, 128
-        if points < 1 << 17 and depth > 4:
-            block_m = 128
+        block_m, block_n, lanes = 128 * _results_per_lane(nest, points, depth), 1, 128
     fast = [
         N if block_n > 1 and nest.lines(groups[N], i) < nest.lines(groups[M], i) / 2 else M
         for i in range(nest.inputs)
@@ -124,7 +80,13 @@ def _direct(setting: Setting, nest: Nest) -> Task:
     lines = [nest.lines(groups[group], i) + 0.5 for i, group in enumerate(fast)]
     requests = points / 32 * (depth * sum(lines[:-1]) + lines[-1])
     seconds = loop_seconds(
-        setting.gpu, nest.size_bytes, requests, programs, ceil_div(depth, unroll)
+        setting.gpu,
+        DIRECT,
+        nest.size_bytes,
+        requests,
+        programs,
+        len(fast),
+        ceil_div(depth, unroll) * (1 + tiny),
     )
 
     buffers = nest.buffers
@@ -144,16 +106,35 @@ def _direct(setting: Setting, nest: Nest) -> Task:
         loops=tiny or depth != unroll,
         mixed=tiny,
     )
-    blocks = {M: block_m, N: block_n, K: depth}
+    blocks = {M: block_m, N: block_n, K: 0}
     scalars = {plan.INPUTS.value: nest.inputs}
     options = (("num_warps", max(1, lanes // setting.gpu.wave)),)
     return Task("direct", spec, buffers, groups, seconds, programs, blocks, scalars, options)
 
 
-def _in_source_order(nest: Nest, run: int) -> list[Axis]:
-    """A run of the target, then the rest as the largest input lies: it is read only once."""
-    lead, rest = cut(fuse(nest.kept, -1), run)
-    return merged(lead + fuse(rest, nest.largest + 1))
+def _results_per_lane(nest: Nest, points: int, depth: int) -> int:
+    """Few where latency or registers are the limit, and more where only bandwidth is."""
+    if points < 1 << 19:
+        return 1 if depth > 4 and points < 1 << 17 else 2
+    words = 2 if depth >= 4 else 8 if depth == 1 and nest.inputs <= 2 else 4
+    return max(2, min(16, words * 8 // ITEM_BYTES[nest.source]))
+
+
+def _in_source_order(nest: Nest) -> list[Axis]:
+    """A run of the target for a warp, then the largest input's order, so that it is read once."""
+    lead, rest = cut(fuse(nest.kept, -1), max(32, 512 // ITEM_BYTES[nest.source]))
+    near, rest = cut(fuse(rest, nest.largest + 1), max(16, 4096 // extent(lead)))
+    return merged(lead + near + _continuing(nest, lead, rest))
+
+
+def _continuing(nest: Nest, lead: Sequence[Axis], rest: Sequence[Axis]) -> list[Axis]:
+    """`rest` in source order, after the axes that make the target's run `lead` a page long.
+
+    A sector that a tile writes in part must be completed while it is still in L2, or memory has
+    to read it back.
+    """
+    page, rest = cut(fuse(rest, -1), ceil_div(4096 // ITEM_BYTES[nest.target], extent(lead)))
+    return page + fuse(rest, nest.largest + 1)
 
 
 def _transposing(nest: Nest) -> Groups | None:
@@ -165,30 +146,23 @@ def _transposing(nest: Nest) -> Groups | None:
     if untransposed <= 3 * least or nest.sizes[source] * 32 < nest.sizes[target]:
         return None
     best, best_cost = None, untransposed + 2 * nest.lines(by_target, target) - least
-    for run in (_side(item), 32, 16, 8, 2):
+    for run in (64, 32, 16, 8, 2):
         lead, rest = cut(by_target, run)
-        rest = fuse(rest, source + 1)
-        moving = [axis for axis in rest if axis[source + 1]]
-        rows, others = cut(moving, _side(item), multiple=_side(item))
-        if extent(rows) > 16 * _side(item):  # so long that a ragged last tile costs little
-            rows, others = cut(moving, 8 * _side(item))
-        columns = merged(lead + [axis for axis in rest if not axis[source + 1]] + others)
+        moving = [axis for axis in fuse(rest, source + 1) if axis[source + 1]]
+        rows, others = cut(moving, 256)  # long, so that a ragged last tile costs little
+        repeating = [axis for axis in rest if not axis[source + 1]]
+        columns = merged(lead + repeating + _continuing(nest, lead, others))
         cost = nest.lines(rows, source) + 2 * nest.lines(columns, target)
         if rows and cost < best_cost and fastest_stride(rows, source) * item < LINE_BYTES:
             best, best_cost = {M: columns, N: rows}, cost - 0.5
     return best
 
 
-def _side(item_bytes: int) -> int:
-    """The side of a square transposing tile."""
-    return 64 if item_bytes <= 4 else 32
-
-
-def _transposing_tile(groups: Groups, item_bytes: int) -> tuple[int, int]:
-    side = _side(item_bytes)
-    block_n = min(side, power_of_two(extent(groups[N])))
-    block_m = min(side * side // block_n, power_of_two(extent(groups[M])))
-    return block_m, min(side * side // block_m, power_of_two(extent(groups[N])))
+def _transposing_tile(groups: Groups, item_bytes: int, inputs: int) -> tuple[int, int]:
+    area = 1024 if item_bytes > 8 or inputs > 1 else 2048
+    block_n = min(32, power_of_two(extent(groups[N])))
+    block_m = min(area // block_n, power_of_two(extent(groups[M])))
+    return block_m, min(area // block_m, power_of_two(extent(groups[N])))
 
 
 def _accesses(
@@ -203,7 +177,7 @@ def _accesses(
     for i, group in enumerate(fast):
         dtype = nest.source if i < len(fast) - 1 else nest.target
         vector = widest_vector(groups, i, group, dtype) if setting.aligned and not common else 1
-        modes = dict.fromkeys(groups if common else tables, "table")
+        modes = {g: general_mode(groups, g) for g in (groups if common else tables)}
         accesses.append(access(groups, i, dtype, group, vector, modes))
     return tuple(accesses)
 
@@ -232,17 +206,13 @@ def _reduce(setting: Setting, nest: Nest) -> list[Task]:
     splits = ceil_div(blocks, slice_blocks)
     lines = sum([nest.lines(groups[fast[i]], i) + 0.5 for i in range(nest.inputs)])
     requests = workers * blocks * area / 32 * lines
-    seconds = loop_seconds(gpu, nest.size_bytes, requests, workers * splits, slice_blocks + 1)
+    seconds = loop_seconds(
+        gpu, REDUCE, nest.size_bytes, requests, workers * splits, len(fast), slice_blocks + 1
+    )
 
     after: list[Task] = []
     if splits > 1:
-        groups, partial, after = add_slices(setting, groups, (M,), splits, nest)
-        nest = replace(
-            nest,
-            buffers=(*nest.buffers[:-1], partial),
-            target=partial_dtype(nest.target),
-            accumulate=False,
-        )
+        groups, nest, after = add_slices(setting, groups, (M,), splits, nest)
     tensors = _accesses(setting, nest, groups, fast, setting.is_common(seconds))
     spec = LoopSpec(
         tensors=tensors,
@@ -268,10 +238,6 @@ def _sum_order(nest: Nest) -> list[Axis]:
     return merged(lead + fuse(rest, ranked[1] + 1))
 
 
-def partial_dtype(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
-
-
 def slice_scalars(workers: int, splits: int, blocks: int, stride: int) -> dict[int, int]:
     """The entries of a record that say how programs share a sum."""
     fields = (plan.WORKERS, plan.SPLITS, plan.SLICE_BLOCKS, plan.SLICE_STRIDE)
@@ -280,15 +246,16 @@ def slice_scalars(workers: int, splits: int, blocks: int, stride: int) -> dict[i
 
 def add_slices(
     setting: Setting, groups: Groups, order: Sequence[int], splits: int, nest: Nest
-) -> tuple[Groups, int, list[Task]]:
+) -> tuple[Groups, Nest, list[Task]]:
     """Send the target of `nest` to a buffer of partial sums, dense along the groups in `order`.
 
-    Returns the new groups, that buffer, and the tasks that add its slices into the target.
+    Returns the new groups and step, and the tasks that add its slices into the target.
     """
     dense, size = make_dense(groups, nest.inputs, order)
-    dtype = partial_dtype(nest.target)
+    dtype = "float32" if nest.target in HALVES else nest.target
     partial = setting.new_buffer(splits * size * ITEM_BYTES[dtype])
     kept = [(a[0], a[-1], b[-1]) for g in order for a, b in zip(dense[g], groups[g])]
     buffers = (partial, nest.buffers[-1])
     adding = Nest(kept, [(splits, size, 0)], buffers, dtype, nest.target, nest.accumulate)
-    return dense, partial, plan_loops(setting, adding)
+    sliced = replace(nest, buffers=(*nest.buffers[:-1], partial), target=dtype, accumulate=False)
+    return dense, sliced, plan_loops(setting, adding)

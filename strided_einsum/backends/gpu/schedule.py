@@ -13,13 +13,16 @@ from strided_einsum_kernels.gpu.specs import Spec
 
 from ...planning.arena import Lifetime, place
 from .encode import Place, PlanWriter
-from .tasks import COMMON_SECONDS, Setting, Task
+from .tasks import Setting, Task
 
 #: Steps with larger results run one at a time in the program's order, which keeps memory low.
 _LARGE_BYTES = 8 << 20
 
 #: Fewer launches than this are cheaper for the host one by one than as a graph.
 _GRAPH_LAUNCHES = 3
+
+#: A task that takes less than this is bound by its launch as much as by its work.
+_SHORT_SECONDS = 25e-6
 
 #: 32-bit offsets leave room for tiles that hang over an edge.
 _NARROW = (1 << 31) - (1 << 22)
@@ -144,10 +147,12 @@ def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Varian
     if task.kernel == "vendor" or any(tensor.described for tensor in spec.tensors):
         indirect = False
     # AMD's buffer loads need a pointer that is an argument, which is worth a launch of its own.
-    if gpu.vendor == "amd" and task.seconds > COMMON_SECONDS:
+    if gpu.vendor == "amd" and task.seconds > _SHORT_SECONDS:
         indirect = False
+    # A GEMM that starts early crowds its programs onto the units that happen to be free.
+    overlapped = gpu.hopper and (task.kernel != "gemm" or task.seconds < _SHORT_SECONDS)
     index = tl.int64 if wide else tl.int32
-    spec = replace(spec, indirect=indirect, index=index, overlapped=gpu.hopper)
+    spec = replace(spec, indirect=indirect, index=index, overlapped=overlapped)
     small: tuple[bool, ...] = ()
     if gpu.vendor == "amd" and not indirect:
         # The reach of the view counts, not that of its storage: a large arena keeps buffer loads.

@@ -12,9 +12,11 @@ from ...model.gpu.tiles import GEMM_DTYPES
 from ...planning.axes import extent
 from ...planning.lowering import Layout, lower
 from ...program import Program, Step, View
-from .loops import TINY_INPUTS, TINY_POINTS, Nest, plan_loops, total_seconds
-from .matrices import as_matrices, plan_gemm
-from .tasks import BATCH, K, M, N, Setting, Task
+from .arrangements import as_matrices
+from .groups import BATCH, K, M, N
+from .loops import TINY_INPUTS, TINY_POINTS, plan_loops
+from .matrices import plan_gemm
+from .tasks import Nest, Setting, Task, total_seconds
 
 #: Lanes that write side by side should fill whole sectors.
 _RUN = 16
@@ -125,7 +127,7 @@ def plan_step(setting: Setting, step: Step, sizes: Sequence[int]) -> tuple[list[
         tasks = plan_gemm(setting, nest)
     else:
         tasks = plan_loops(setting, nest)
-        if is_product and m >= 8 and n > 1 and total_seconds(tasks) > 2 * LAUNCH_SECONDS:
+        if is_product and m >= 8 and n > 1 and total_seconds(tasks) > 1.7 * LAUNCH_SECONDS:
             tasks = min(tasks, plan_gemm(setting, nest), key=total_seconds)
     return tasks, _report(setting, tasks, batch, m, n, k)
 

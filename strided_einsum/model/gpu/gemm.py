@@ -2,96 +2,169 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+import math
+import operator
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from ...job import ITEM_BYTES
-from .hardware import Gpu
-from .tiles import HALVES, Tile, arithmetic, candidates, occupancy
+from .costs import CONSTANTS, Costs, Shapes, costs, predict, shape_of
+from .hardware import Gpu, find_gpu
+from .loops import LAUNCH_SECONDS, traffic_seconds
+from .problem import GemmChoice, Matrix, Problem
+from .tiles import GEMM_DTYPES, Tile, arithmetic, footprint, method, tiles
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 512)
 
-
-class Matrix(NamedTuple):
-    """How a GEMM's operand or result lies in memory."""
-
-    transposed: bool = False  # it runs fastest down its columns
-    vector: int = 1  # elements that one lane can move at once
-    spread: float = 1.0  # bytes of the sectors that a warp touches, over the bytes that it uses
-    plain: bool = False  # a single aligned pitch, which a tensor descriptor can express
+#: The shapes of the tiles that small steps share, with K in units of the shallowest block.
+_COMMON = {(16, 16, 2), (32, 32, 2), (64, 16, 1), (64, 32, 1), (64, 64, 1)}
 
 
-class Problem(NamedTuple):
-    m: int
-    n: int
-    k: int
-    batch: int
-    dtype: str
-    a: Matrix
-    b: Matrix
-    c: Matrix
-    tf32: bool = False
-    folded: bool = False
-    common: bool = False  # keep to a few tiles, so that small steps share binaries and launches
+def select_gemm(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int = 1,
+    dtype: Any = "float16",
+    device: Gpu | str = "cuda",
+    layout: str = "NN",
+    tf32: bool = False,
+) -> GemmChoice:
+    """The kernel that the model picks for `batch` products of `m x k` by `k x n` matrices.
+
+    Nothing is run, so with a named card this needs no GPU, torch or Triton.
+
+    Args:
+        dtype: A floating-point or complex dtype, or its name.
+        device: A card's name such as "mi300x", a torch device, or a `Gpu` record.
+        layout: For A and B, "N" if it is row-major and "T" if column-major. C is row-major.
+        tf32: Whether float32 may be rounded to TF32.
+    """
+    gpu, name = find_gpu(device), _dtype_name(dtype)
+    m, n, k, batch = map(operator.index, (m, n, k, batch))
+    if min(m, n, k, batch) < 1:
+        raise ValueError(f"sizes must be positive, not {m=}, {n=}, {k=}, {batch=}")
+    if layout not in ("NN", "NT", "TN", "TT"):
+        raise ValueError(f"layout must be 'NN', 'NT', 'TN' or 'TT', not {layout!r}")
+    require_dtype(gpu, name)
+    a, b = (letter == "T" for letter in layout)
+    if swapped := m < n:  # the kernel then computes the transpose
+        m, n, a, b = n, m, not b, not a
+    sides = ((m, k, a), (k, n, b), (m, n, swapped))
+    a_, b_, c_ = (Matrix.dense(rows, columns, name, t) for rows, columns, t in sides)
+    choice = choose(Problem(m, n, k, batch, name, a_, b_, c_, tf32), gpu)
+    return choice.transposed() if swapped else choice
 
 
-@dataclass(frozen=True)
-class GemmChoice:
-    tile: Tile
-    split_k: int
-    predicted_seconds: float
+def _dtype_name(dtype: Any) -> str:
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in GEMM_DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(GEMM_DTYPES)}, not {name!r}")
+    return name
 
 
-@cache
-def _table(gpu: Gpu, dtype: str, tf32: bool, common: bool, folded: bool) -> Any:
-    tiles = candidates(gpu, dtype, tf32)
-    if common:
-        keep = {(16, 16), (32, 32), (64, 16), (64, 64)}
-        tiles = tuple(
-            t
-            for t in tiles
-            if t[:2] in keep and t.block_k == (32 if dtype in HALVES or t.block_m < 64 else 16)
-        )
-    if folded:
-        tiles = tuple(t for t in tiles if t.block_m >= 128)
-    rows = [(t, s) for t in tiles for s in SPLITS]
-    columns = [
-        (*t[:5], s, occupancy(gpu, dtype, t), arithmetic(gpu, dtype, t.math)[0]) for t, s in rows
-    ]
-    return rows, np.array(columns, float).T.copy()
+def require_dtype(gpu: Gpu, dtype: str) -> None:
+    """Raise if the card cannot compute in `dtype`."""
+    if dtype in ("float64", "complex128") and not gpu.peaks.vector_double:
+        raise TypeError(f"this GPU ({gpu.name}) has no float64 arithmetic, which {dtype} needs")
 
 
 @lru_cache(4096)
-def choose(p: Problem, gpu: Gpu) -> GemmChoice:
-    rows, (bm, bn, bk, warps, stages, split, occ, rate) = _table(
-        gpu, p.dtype, p.tf32, p.common, p.folded
-    )
-    item = ITEM_BYTES[p.dtype]
-    hz = gpu.ghz * 1e9
-    steps = np.ceil(p.k / (bk * split))
-    programs = np.ceil(p.m / bm) * np.ceil(p.n / bn) * p.batch * split
-    per_unit = np.ceil(programs / gpu.units)
-    maths = (8 if "complex" in p.dtype else 2) * bm * bn * bk / (0.85 * rate / gpu.units / hz)
-    l2 = (np.minimum(bm, p.m) * p.a.spread + np.minimum(bn, p.n) * p.b.spread) * bk * item / 32
-    issue = (bm / p.a.vector + bn / p.b.vector) * bk / 32 * 3
-    busy = np.sqrt(maths**2 + l2**2 + issue**2)
-    store = np.minimum(bm, p.m) * np.minimum(bn, p.n) * item * p.c.spread / 24
-    work = steps * busy + store + 150
-    alone = work + steps * 250 + 2500
-    seconds = np.hypot(per_unit * work, np.ceil(per_unit / occ) * (alone - work)) / hz
-    dram = p.batch * (p.m * p.k + p.n * p.k + p.m * p.n) * item / (0.85 * gpu.bytes_per_second)
-    extra = (split > 1) * (2e-6 + split * (2 * p.batch * p.m * p.n * max(4, item) / 2e12 + 2e-8))
-    seconds = 1e-6 + (seconds**3 + dram**3) ** (1 / 3) + extra
-    best = int(seconds.argmin())
-    return GemmChoice(*rows[best], float(seconds[best]))
+def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
+    """The candidate with the least predicted time."""
+    p, hertz = problem, gpu.ghz * 1e9
+    rows, shapes, tile_costs = _costed(gpu, p.dtype, p.a, p.b, p.c, *_kind(p))
+    sizes = (float(p.m), float(p.n), float(p.k), float(p.batch), float(p.fold or 1))
+    found = predict(gpu, sizes, ITEM_BYTES[p.dtype], shapes, tile_costs, CONSTANTS)
+    i = int(found.total.argmin())
+    tile, split = rows[i]
+    cycles = {
+        "matrix units": found.blocks[i] * shapes.maths[i],
+        "shared memory": found.blocks[i] * shapes.fragments[i],
+        "load issue": found.blocks[i] * shapes.loads[i],
+        "L2 reads": found.cache[i],
+        "writing": found.writing[i],
+        "memory": found.memory[i],
+        "latency": found.latency[i],
+        "adding slices": found.slices[i],
+        "launch": CONSTANTS.launch,
+    }
+    terms = {name: float(value) / hertz for name, value in cycles.items()}
+    held = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector)
+    seconds = float(found.total[i]) / hertz
+    return GemmChoice(*tile, split, seconds, int(found.programs[i]), held, terms, gpu.units)
+
+
+def candidates(problem: Problem, gpu: Gpu) -> list[tuple[Tile, int]]:
+    """Every tile and number of slices of K that `choose` considers."""
+    return _costed(gpu, problem.dtype, problem.a, problem.b, problem.c, *_kind(problem))[0]
+
+
+def _kind(p: Problem) -> tuple[bool, int, bool, bool]:
+    """What the candidates depend on, beside the dtype and the matrices."""
+    return p.tf32, min(p.fold, 32), bool(p.fold) and p.k > p.n, p.common
+
+
+@lru_cache(1024)
+def _costed(
+    gpu: Gpu, dtype: str, a: Matrix, b: Matrix, c: Matrix, *kind: Any
+) -> tuple[list[tuple[Tile, int]], Shapes, Costs]:
+    a_, b_ = (Matrix(x.transposed, x.vector, gathered=x.gathered, plain=x.plain) for x in (a, b))
+    rows, shapes = _shapes(gpu, dtype, a_, b_, *kind)
+    return rows, shapes, costs(shapes, a, b, c, ITEM_BYTES[dtype], CONSTANTS)
+
+
+@lru_cache(256)
+def _shapes(
+    gpu: Gpu, dtype: str, a: Matrix, b: Matrix, tf32: bool, fold: int, deep: bool, common: bool
+) -> tuple[list[tuple[Tile, int]], Shapes]:
+    like = Problem(1, 1, 1 + deep, 1, dtype, a, b, Matrix(), tf32, fold, common)
+    least_k = 32 if ITEM_BYTES[dtype] == 2 else 16
+    rows, entries = [], []
+    for tile in tiles(gpu, dtype, tf32):
+        m, n, k = tile[:3]
+        if tile.descriptors and not (a.plain and b.plain):
+            continue
+        if (
+            common
+            and (m, n, k // least_k) not in _COMMON
+            and (m, n, k) != (16, 16, least_k * (ITEM_BYTES[dtype] == 16))
+        ):
+            continue
+        shape = shape_of(gpu, like, tile)
+        if shape.occupancy or not rows:  # the smallest tile runs anywhere, if need be by spilling
+            for split in SPLITS[: 1 if tile.persistent else None]:
+                rows.append((tile, split))
+                entries.append(shape._replace(split=split, occupancy=max(1, shape.occupancy)))
+    return rows, Shapes(*np.array(entries, float).T.copy())
+
+
+def least_seconds(p: Problem, gpu: Gpu) -> float:
+    """A time that no tile beats: the arithmetic at the peak rate, or moving each matrix once."""
+    rate = arithmetic(gpu, p.dtype, method(gpu, p.dtype, p.tf32))[0]
+    return LAUNCH_SECONDS + max(_flops(p, p.m, p.n) / rate, _traffic_seconds(p, gpu))
 
 
 def vendor_seconds(p: Problem, gpu: Gpu) -> float:
-    """The time of the vendor's GEMM on plain matrices, with its call."""
-    rate, _ = arithmetic(gpu, p.dtype, "tf32" if p.tf32 and gpu.peaks.tf32 else "ieee")
-    flops = (8 if "complex" in p.dtype else 2) * p.batch * max(p.m, 64) * max(p.n, 64) * p.k
-    moved = p.batch * (p.m * p.k + p.n * p.k + p.m * p.n) * ITEM_BYTES[p.dtype]
-    return 15e-6 + flops / (0.8 * rate) + moved / gpu.bytes_per_second
+    """The device time of the vendor's GEMM on plain matrices. Fitted to cuBLAS on an H100."""
+    item = ITEM_BYTES[p.dtype]
+    rate = arithmetic(gpu, p.dtype, "tf32" if p.tf32 and gpu.peaks.tf32 else "ieee")[0]
+    slowness = 1.08 if p.dtype in ("float64", "complex128") else 1.3
+    if min(p.a.vector, p.b.vector, p.c.vector) * item < 16:
+        slowness *= 4 if item == 2 else 1.15
+    if gpu.vendor != "nvidia":  # where our own kernels have not been timed, a tie goes to theirs
+        slowness *= 0.85
+    flops = _flops(p, p.m + -p.m % 64, p.n + -p.n % 32)
+    return 4.5e-6 + math.hypot(slowness * flops / rate, 1.1 * _traffic_seconds(p, gpu))
+
+
+def _flops(p: Problem, m: int, n: int) -> int:
+    return (8 if "complex" in p.dtype else 2) * p.batch * m * n * p.k
+
+
+def _traffic_seconds(p: Problem, gpu: Gpu) -> float:
+    elements = p.batch * (p.m * p.k + p.k * p.n + p.m * p.n)
+    return traffic_seconds(gpu, elements * ITEM_BYTES[p.dtype])

@@ -2,54 +2,83 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from .hardware import Gpu
+
+#: `(extent, stride, stride, ...)`, with a stride for each tensor. Lists run fastest axis first.
+Axis = tuple[Any, ...]
 
 LINE_BYTES = 128
 SECTOR_BYTES = 32
 
-#: From one kernel's last store to the next one's first load, and one trip to L2.
-LAUNCH_SECONDS = 1.5e-6
-LOAD_SECONDS = 0.3e-6
+#: What a kernel takes beyond its work, when it follows another.
+LAUNCH_SECONDS = 1.6e-6
 
 
-def touched(
-    axes: Iterable[tuple[int, ...]], column: int, item_bytes: int, granule_bytes: int, points: int
-) -> float:
-    """About how many aligned granules hold the first `points` elements of a loop nest.
-
-    `axes` are `(extent, stride, ...)`, fastest first, and `column` picks the tensor's stride.
-    """
-    left = float(points)
+def leading(axes: Iterable[Axis], points: float) -> list[Axis]:
+    """The part of a loop nest that its first `points` points span. Extents may be fractions."""
     taken = []
-    for axis in axes:
-        if left <= 1:
+    for length, *strides in axes:
+        if points <= 1:
             break
-        if axis[column]:
-            taken.append((abs(axis[column]) * item_bytes, min(axis[0], left)))
-        left /= axis[0]
-    run, runs = float(item_bytes), 1.0
-    for stride, count in sorted(taken):
-        if stride <= max(run, granule_bytes):
-            run += stride * (count - 1)
+        taken.append((min(length, points), *strides))
+        points /= length
+    return taken
+
+
+def runs(axes: Iterable[Axis], column: int, gap: int = 1) -> tuple[float, float]:
+    """The length and number of the runs that a loop nest makes in the tensor of `column`.
+
+    Elements up to `gap` apart count as one run.
+    """
+    length, count = 1.0, 1.0
+    for stride, extent in sorted([(abs(axis[column]), axis[0]) for axis in axes]):
+        if stride <= max(length, gap):
+            length += stride * (extent - 1)
         else:
-            runs *= count
-    return runs * max(1.0, run / granule_bytes) * max(1.0, left)
+            count *= extent
+    return length, count
+
+
+def touched(axes: Iterable[Axis], column: int, item_bytes: int, granule_bytes: int) -> float:
+    """About how many aligned granules, such as cache lines, hold a loop nest's elements."""
+    length, count = runs(axes, column, granule_bytes // item_bytes)
+    return count * max(1.0, length * item_bytes / granule_bytes)
 
 
 def traffic_seconds(gpu: Gpu, size_bytes: float) -> float:
     """The time to move `size_bytes` once. What fits in L2 comes faster than from memory."""
-    cached = size_bytes < 0.5 * gpu.l2_bytes
-    return size_bytes / (gpu.bytes_per_second * (1.3 if cached else 0.85))
+    missed = min(1.0, max(0.0, size_bytes / (0.4 * gpu.l2_bytes) - 1))
+    return size_bytes / (gpu.bytes_per_second * (1.5 - 0.62 * missed))
 
 
-def loop_seconds(gpu: Gpu, size_bytes: float, requests: float, programs: int, trips: int) -> float:
-    """The time of a kernel that moves `size_bytes` in `requests` cache lines.
+class LoopCosts(NamedTuple):
+    """A kernel's costs in cycles, fitted to the steps of networks on an H100."""
 
-    A unit serves about one line a cycle, and each program makes `trips` loads one after another.
-    """
-    units = min(programs, gpu.units)
-    serving = 1.5 * requests / (units * gpu.ghz * 1e9)
-    waiting = (trips + 1) * LOAD_SECONDS * max(1.0, programs / (8 * gpu.units))
-    return LAUNCH_SECONDS + max(traffic_seconds(gpu, size_bytes), serving, waiting)
+    line: float  # per cache line that a warp's load or store touches
+    program: float  # per program and tensor
+    trip: float  # per load that must wait for the one before
+
+
+DIRECT = LoopCosts(1.45, 75, 580)
+REDUCE = LoopCosts(1.8, 220, 1020)
+
+
+def loop_seconds(
+    gpu: Gpu,
+    costs: LoopCosts,
+    size_bytes: float,
+    lines: float,
+    programs: int,
+    tensors: int,
+    trips: int,
+) -> float:
+    """The time of a kernel that moves `size_bytes`, and touches `lines` cache lines to do so."""
+    per_unit = math.ceil(programs / gpu.units)
+    serving = per_unit * (costs.line * lines / programs + costs.program * tensors)
+    waiting = trips * costs.trip * max(1.0, per_unit / 8)
+    busy = math.hypot(serving, waiting) / (gpu.ghz * 1e9)
+    return LAUNCH_SECONDS + float((busy**4 + traffic_seconds(gpu, size_bytes) ** 4) ** 0.25)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...job import ITEM_BYTES
@@ -29,79 +29,151 @@ class Tile(NamedTuple):
     persistent: bool = False
 
 
-def arithmetic(gpu: Gpu, dtype: str, method: str) -> tuple[float, bool]:
-    """The peak FLOP/s of `dtype` products by `method`, and whether the matrix units do them."""
+class Footprint(NamedTuple):
+    """What one program of a tile holds, and how many such programs fit a unit."""
+
+    registers: int  # 32-bit, per lane
+    shared_bytes: int
+    occupancy: int  # 0 if it would spill or overflow shared memory
+
+
+def method(gpu: Gpu, dtype: str, tf32: bool) -> str:
+    """How to multiply `dtype`. Where the matrix units lack float32, float64 is faster and exact."""
     peaks = gpu.peaks
-    if dtype in HALVES:
-        matrix = peaks.half
-    elif method == "float64" or dtype not in SINGLES:
+    if dtype in SINGLES and tf32 and peaks.tf32:
+        return "tf32"
+    if dtype in SINGLES and not peaks.single and peaks.double >= 0.9 * peaks.vector_single:
+        return "float64"
+    return "ieee"
+
+
+def arithmetic(gpu: Gpu, dtype: str, how: str) -> tuple[float, bool]:
+    """The peak FLOP/s of `dtype` products by method `how`, and whether matrix units do them."""
+    peaks = gpu.peaks
+    if _is_double(dtype, how):
         return 1e12 * (peaks.double or peaks.vector_double), peaks.double > 0
-    else:
-        matrix = {
-            "ieee": peaks.single,
-            "tf32": peaks.tf32,
-            "bf16x6": peaks.half / 6,
-            "tf32x3": peaks.tf32 / 3,
-        }[method]
+    matrix = peaks.half if dtype in HALVES else peaks.tf32 if how == "tf32" else peaks.single
     return 1e12 * (matrix or peaks.vector_single), matrix > 0
 
 
-def methods(gpu: Gpu, dtype: str, tf32: bool) -> list[str]:
-    """The ways to multiply `dtype` that are as exact as the caller asks."""
-    if dtype not in SINGLES:
-        return ["ieee"]
-    if tf32 and gpu.peaks.tf32:
-        return ["tf32"]
-    if gpu.vendor == "nvidia" and gpu.peaks.double >= gpu.peaks.vector_single:
-        return ["float64"]
-    return ["ieee"]
+def uses_wgmma(gpu: Gpu, dtype: str, tile: Tile) -> bool:
+    """Whether Hopper's matrix units read the tile straight from shared memory."""
+    return gpu.hopper and tile.block_m >= 64 and (dtype in HALVES or tile.math == "tf32")
 
 
-@cache
-def candidates(gpu: Gpu, dtype: str, tf32: bool = False) -> tuple[Tile, ...]:
-    """Every tile that fits the card's registers and shared memory."""
-    return tuple(
-        tile
-        for method in methods(gpu, dtype, tf32)
-        for tile in _shapes(gpu, dtype, method)
-        if registers(gpu, dtype, tile) <= 255 and shared_bytes(gpu, dtype, tile) <= gpu.shared_bytes
-    )
-
-
-def _shapes(gpu: Gpu, dtype: str, method: str) -> Iterator[Tile]:
+def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
+    """Tiles of every useful shape. The taller operand is always A, so few are wide."""
+    how, item = method(gpu, dtype, tf32), ITEM_BYTES[dtype]
+    on_matrix_units = arithmetic(gpu, dtype, how)[1]
+    least_k = 32 if item == 2 else 16
     for m, n in itertools.product((16, 32, 64, 128, 256), repeat=2):
-        if n > 2 * m or m > 8 * n:
+        warps = _warps(gpu, m, n, m * n * _sum_words(dtype, how), item)
+        if "complex" in dtype:  # any more would repeat each other's rows
+            warps = min(warps, m // 16)
+        if n > (2 * m if m >= 64 else m) or m > 8 * n or not warps:
             continue
-        words = m * n * _sum_words(dtype, method)
-        warps = 8 if words > 128 * 128 else 4 if m * n > 512 else 2
-        for k in (32, 64) if dtype in HALVES else (16, 32):
-            yield Tile(m, n, k, warps, 3, method)
+        # A deeper block hides more latency, which small tiles need and have the room for.
+        deepest = max(64 if item == 2 else 16, min(128, 32768 // ((m + n) * max(item, 4) * 2) * 2))
+        if gpu.vendor == "amd":
+            deepest = 512
+        depths = [k for k in (16, 32, 64, 128, 256, 512) if least_k <= k <= deepest]
+        for k in depths if on_matrix_units else depths[:1]:
+            tile = Tile(m, n, k, warps, _stages(gpu, m, n, k, item), how)
+            yield tile
+            if gpu.vendor == "intel" and on_matrix_units and k <= 64:
+                yield tile._replace(descriptors=True)
+            if gpu.hopper and item == 2 and k == 64 and n >= 128:
+                stages = 3 if m * n > 16384 else 4
+                yield tile._replace(num_stages=stages, descriptors=True, persistent=True)
 
 
-def _sum_words(dtype: str, method: str) -> int:
+def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:
+    """Warps enough for 128 accumulator registers a lane at most; 0 if there cannot be so many."""
+    if gpu.vendor == "intel":
+        return max(4, words // 2048) if words <= 65536 else 0
+    warps = max(
+        2 if m * n <= 512 else 8 if m == 256 and item_bytes == 2 else 4, words // 128 // gpu.wave
+    )
+    # Only half precision is so fast that it gains from a tile that fills a whole unit.
+    return warps if warps <= (8 if item_bytes == 2 or gpu.vendor == "amd" else 4) else 0
+
+
+def _stages(gpu: Gpu, m: int, n: int, k: int, item_bytes: int) -> int:
+    if gpu.vendor != "nvidia":
+        return 2 if gpu.vendor == "amd" else 3
+    shallow = k == (32 if item_bytes == 2 else 16) and m * n < 16384
+    return 3 if shallow or (m + n) * k * item_bytes >= 32768 else 4
+
+
+def _is_double(dtype: str, how: str) -> bool:
+    return how == "float64" or dtype in ("float64", "complex128")
+
+
+def _sum_words(dtype: str, how: str) -> int:
     """32-bit registers that one element of the accumulator takes."""
-    wide = method == "float64" or dtype in ("float64", "complex128")
-    return (2 if wide else 1) * (2 if "complex" in dtype else 1)
+    return (2 if _is_double(dtype, how) else 1) * (2 if "complex" in dtype else 1)
 
 
-def registers(gpu: Gpu, dtype: str, tile: Tile) -> int:
-    """32-bit registers per lane."""
+def fragment_elements(dtype: str, tile: Tile) -> float:
+    """Elements of A and B that all warps together take in per index of K."""
+    m, n, warps = tile.block_m, tile.block_n, tile.num_warps
+    down = min(warps, max(1, m // 16), 2 ** math.ceil(math.log2(max(1, warps * m / n)) / 2))
+    if "complex" in dtype:  # Triton stacks the warps of products that feed each other
+        down = warps
+    return m * warps / down + n * down
+
+
+@lru_cache(4096)
+def footprint(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -> Footprint:
+    """The resources of `tile` when a lane loads `vector_a` and `vector_b` elements at once."""
+    registers = _registers(gpu, dtype, tile, vector_a, vector_b)
+    shared = _shared_bytes(gpu, dtype, tile, vector_a, vector_b)
     lanes = tile.num_warps * gpu.wave
+    most = min(512 if gpu.wave == 64 else 255, gpu.register_bytes // (4 * lanes))
+    if registers > most or shared > gpu.shared_bytes:
+        return Footprint(registers, shared, 0)
+    # Intel's large register mode gives every thread the most, whatever it needs.
+    taken = 256 if gpu.vendor == "intel" else registers + -registers % 8
+    by_registers = gpu.register_bytes // (4 * lanes * taken)
+    by_memory = (gpu.shared_bytes + 1024) // (shared + 1024)
+    return Footprint(registers, shared, max(1, min(by_registers, by_memory, 2048 // lanes)))
+
+
+def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -> int:
+    """Sums, operand fragments, and what each load in flight holds. Fitted to ptxas's counts."""
+    item, lanes = ITEM_BYTES[dtype], tile.num_warps * gpu.wave
     words = _sum_words(dtype, tile.math)
-    total = tile.block_m * tile.block_n * words / lanes
-    fragments = 2 * math.sqrt(tile.block_m * tile.block_n / tile.num_warps) * 8 * words / gpu.wave
-    return int(40 + total + fragments)
+    total = (70 if "complex" in dtype else 28) + tile.block_m * tile.block_n * words / lanes
+    if not uses_wgmma(gpu, dtype, tile):
+        depth = 10 if gpu.vendor == "nvidia" or item == 2 else 4
+        total += fragment_elements(dtype, tile) * depth * (0.5 if item == 2 else words) / lanes
+    for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):
+        loads = 0 if tile.descriptors else rows * tile.block_k / vector / lanes
+        each = 4.2 if is_asynchronous(gpu, item * vector) else 1.7 + max(1, item * vector / 4)
+        total += loads * each
+    return int(total)
 
 
-def shared_bytes(gpu: Gpu, dtype: str, tile: Tile) -> int:
-    """Shared memory per program."""
-    block = (tile.block_m + tile.block_n) * tile.block_k * ITEM_BYTES[dtype]
-    return block * tile.num_stages
+def is_asynchronous(gpu: Gpu, access_bytes: int) -> bool:
+    """Whether a load goes to shared memory without passing through registers."""
+    return gpu.vendor == "nvidia" and access_bytes >= 4 and int(gpu.arch[3:]) >= 80
 
 
-def occupancy(gpu: Gpu, dtype: str, tile: Tile) -> int:
-    """How many programs a unit holds at once."""
-    lanes = tile.num_warps * gpu.wave
-    by_registers = gpu.register_bytes // (4 * lanes * min(registers(gpu, dtype, tile), 255))
-    by_memory = gpu.shared_bytes // max(1, shared_bytes(gpu, dtype, tile))
-    return max(1, min(by_registers, by_memory, 2048 // lanes))
+def _shared_bytes(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -> int:
+    """The pipeline's buffers, which the tile of results then passes through."""
+    item, stages = ITEM_BYTES[dtype], tile.num_stages
+    if gpu.vendor == "intel" and tile.descriptors:
+        return 0
+    buffers = 0
+    for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):
+        if gpu.arch == "gfx950":  # copies straight to LDS, with padding
+            copies = stages * 1.07
+        elif not is_asynchronous(gpu, item * vector):
+            copies = 1
+        else:
+            copies = stages if uses_wgmma(gpu, dtype, tile) else stages - 1
+        buffers += math.ceil(rows * tile.block_k * item * copies)
+    results = tile.block_m * tile.block_n * item
+    if tile.persistent:
+        return buffers + results + 64
+    return max(buffers, min(results, 32768))

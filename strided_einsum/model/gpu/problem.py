@@ -1,0 +1,100 @@
+"""What the GEMM model is asked, and what it answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ...job import ITEM_BYTES
+from .loops import LINE_BYTES
+from .tiles import Footprint, Tile
+
+#: No tile is wider than this, so longer runs are all alike.
+LONGEST_RUN = 256
+
+
+class Matrix(NamedTuple):
+    """How a GEMM's operand or result lies in memory."""
+
+    transposed: bool = False  # it runs fastest down its columns
+    vector: int = 1  # elements that one lane can move at once
+    run: int = LONGEST_RUN  # elements that lie side by side in that direction
+    align_bytes: int = LINE_BYTES  # what the start of every run is a multiple of
+    waste: float = 1.0  # bytes of the sectors that a tile touches, over the bytes that it uses
+    gathered: bool = False  # K has no single stride
+    plain: bool = False  # it has one aligned pitch, which a tensor descriptor can express
+
+    @classmethod
+    def dense(cls, rows: int, columns: int, dtype: str, transposed: bool = False) -> Matrix:
+        """A row-major matrix, or a column-major one."""
+        item, run = ITEM_BYTES[dtype], rows if transposed else columns
+        vector = math.gcd(run, 16 // item)
+        plain = vector * item == 16 and "complex" not in dtype
+        align = math.gcd(run * item, LINE_BYTES)
+        return cls(transposed, vector, min(run, LONGEST_RUN), align, plain=plain)
+
+
+class Problem(NamedTuple):
+    """`batch` products of A, which is `m` by `k`, and B, which is `k` by `n`."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: str
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    tf32: bool = False  # float32 may be rounded to TF32
+    fold: int = 0  # if A and C run along different axes of m: the extent of A's
+    common: bool = False  # keep to a few tiles, so that small steps share binaries and launches
+
+
+@dataclass(frozen=True)
+class GemmChoice:
+    """The tile and the slices of K that are predicted fastest. `print` explains the prediction.
+
+    `terms` has each resource's time in seconds, were it the only limit. They overlap in part, so
+    `predicted_seconds` lies between their largest and their sum.
+    """
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    math: str
+    descriptors: bool
+    persistent: bool
+    split_k: int
+    predicted_seconds: float
+    programs: int
+    footprint: Footprint
+    terms: Mapping[str, float]
+    units: int
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(*[getattr(self, name) for name in Tile._fields])
+
+    def transposed(self) -> GemmChoice:
+        return replace(self, block_m=self.block_n, block_n=self.block_m)
+
+    def __str__(self) -> str:
+        registers, shared_bytes, occupancy = self.footprint
+        traits = [f"{self.num_warps} warps", f"{self.num_stages} stages", f"{self.math} products"]
+        traits += ["descriptors"] * self.descriptors + ["persistent"] * self.persistent
+        traits += [f"K in {self.split_k} slices"] * (self.split_k > 1)
+        waves = self.programs / (self.units * occupancy)
+        times = {**self.terms, "predicted": self.predicted_seconds}
+        return "\n".join(
+            [
+                f"{self.block_m}x{self.block_n}x{self.block_k} tile, {', '.join(traits)}",
+                f"{registers} registers a lane, {shared_bytes / 1024:.0f} KiB of shared memory, "
+                f"{occupancy} to a unit",
+                f"{self.programs} tiles on {self.units} units: {waves:.2f} waves",
+                *[f"  {name:<16}{seconds * 1e6:10.1f} us" for name, seconds in times.items()],
+            ]
+        )

@@ -190,9 +190,7 @@ def _cotengra_graph(case: Case, operands: list[Any], out: Any) -> Callable[[], A
 
 def _gemm(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
     """A plain batched GEMM with the extents of the pair."""
-    network = case.instance.network
-    a, b, c = (set(term) for term in (*network.inputs, network.output))
-    batch, m, n, k = map(network.size, (a & b & c, a & c - b, b & c - a, a & b - c))
+    batch, m, n, k = _gemm_extents(case)
     left = operands[0].reshape(-1)[: batch * m * k].reshape(batch, m, k)
     right = operands[1].reshape(-1)[: batch * k * n].reshape(batch, k, n)
     return lambda: left @ right
@@ -202,8 +200,15 @@ def _copy(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
     return functools.partial(operands[0].clone().copy_, operands[0])
 
 
-def _is_pair(case: Case) -> bool:
-    return len(case.instance.shapes) == 2
+def _gemm_extents(case: Case) -> tuple[int, ...]:
+    network = case.instance.network
+    a, b, c = (set(term) for term in (*network.inputs, network.output))
+    return tuple(map(network.size, (a & b & c, a & c - b, b & c - a, a & b - c)))
+
+
+def _is_gemm(case: Case) -> bool:
+    """Whether a GEMM is a fair yardstick, which it is not for a product without a sum."""
+    return len(case.instance.shapes) == 2 and _gemm_extents(case)[3] > 1
 
 
 def _is_tensordot(case: Case) -> bool:
@@ -226,8 +231,8 @@ ENGINES = {
     "torch": _peer("torch", _torch, applies=_has_ascii),
     "opt_einsum+torch": _peer("torch", _opt_einsum),
     "cotengra+graph": Engine("torch", _cotengra_graph),
-    "gemm": Engine("numpy", _gemm, _is_pair),
-    "gemm+torch": Engine("torch", _gemm, _is_pair),
+    "gemm": Engine("numpy", _gemm, _is_gemm),
+    "gemm+torch": Engine("torch", _gemm, _is_gemm),
     "copy": Engine("torch", _copy),
 }
 

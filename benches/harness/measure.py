@@ -63,7 +63,7 @@ def measure(
     peak_bytes = _watch_memory(case.device)
     if is_ours(engine):
         call()
-    foreign_load = _watch_load()
+    foreign_load = _watch_load(case.device)
     times = _timings(call, budget, best, batch=case.device == "cpu")
     run |= {"seconds": statistics.median(times), "calls": len(times)}
     return run | {"load": foreign_load(), "peak": peak_bytes()}
@@ -115,9 +115,9 @@ def _synchronized(call: Callable[[], Any], device: str) -> Callable[[], Any]:
     return call_and_wait
 
 
-def _watch_load() -> Callable[[], float]:
-    """Return a function that gives the share of the machine that others used from now on."""
-    if sys.platform != "linux":
+def _watch_load(device: str) -> Callable[[], float]:
+    """Return a function that gives the share of the CPUs that others used from now on."""
+    if sys.platform != "linux" or device != "cpu":
         return lambda: 0.0
 
     def foreign_seconds() -> float:

@@ -97,7 +97,7 @@ class Session:
             print(f"warning: {file} is from {saved['machine']['hardware']}", file=sys.stderr)
         for key, runs in saved["runs"].items():
             for engine, run in runs.items():
-                if resuming and _is_disturbed(run) or not resuming and is_ours(engine):
+                if _is_disturbed(run) or (is_ours(engine) and not resuming):
                     continue
                 self.runs.setdefault(key, {})[engine] = run
 

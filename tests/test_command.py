@@ -115,8 +115,11 @@ def test_bad_input_gets_one_line(capsys, command, args, message):
     assert line.startswith("strided-einsum: ") and message in line
 
 
-def test_operands_that_cannot_fit_are_not_drawn(capsys):
-    assert main(["run", "ij->", "i=100000000", "j=100000000"]) == 2
+@table("fields", large={"shapes": [[10**8, 10**8]]}, spread={"strides": [[10**16, 1]]})
+def test_operands_that_cannot_fit_are_not_drawn(capsys, tmp_path, fields):
+    file = tmp_path / "huge.json"
+    file.write_text(json.dumps({"format_string": "ij->", "shapes": [[2, 2]], **fields}))
+    assert main(["run", str(file)]) == 2
     assert "the operands need" in capsys.readouterr().err
 
 

@@ -78,7 +78,8 @@ def _operands(instance: Instance, seed: int, device: str | None) -> list[Array]:
     dtype = np.dtype("float32" if device and instance.dtype == "bfloat16" else instance.dtype)
     if dtype.kind not in "biufc":
         raise TypeError(f"cannot draw operands of dtype {instance.dtype}")
-    needed, free = sum(map(math.prod, instance.shapes)) * dtype.itemsize, free_bytes("cpu")
+    needed = sum(map(instance.span, range(len(instance.shapes)))) * dtype.itemsize
+    free = free_bytes("cpu")
     if free is not None and needed > free:
         raise MemoryError(f"the operands need {spell_bytes(needed)}; {spell_bytes(free)} are free")
     arrays = instance.operands(seed, dtype)

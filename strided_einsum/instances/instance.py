@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import string
 import sys
 from collections import Counter
@@ -69,12 +70,18 @@ class Instance:
             if self.strides is None or 0 in shape:
                 operands.append(_draw(rng, shape, dtype, scale))
                 continue
-            strides = self.strides[slot]
-            reach = [(n - 1) * stride for n, stride in zip(shape, strides)]
-            flat = _draw(rng, (1 + sum(map(abs, reach)),), dtype, scale)
-            origin = -sum(r for r in reach if r < 0)
+            strides = [stride * (n > 1) for n, stride in zip(shape, self.strides[slot])]
+            flat = _draw(rng, (self.span(slot),), dtype, scale)
+            origin = sum((1 - n) * stride for n, stride in zip(shape, strides) if stride < 0)
             operands.append(as_strided(flat[origin:], shape, [s * dtype.itemsize for s in strides]))
         return operands
+
+    def span(self, slot: int) -> int:
+        """The elements of memory that operand `slot` takes, the gaps between rows included."""
+        shape = self.shapes[slot]
+        if self.strides is None or 0 in shape:
+            return math.prod(shape)
+        return 1 + sum((n - 1) * abs(stride) for n, stride in zip(shape, self.strides[slot]))
 
     def scales(self) -> Iterator[float]:
         """The factor on each operand's random values."""

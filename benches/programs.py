@@ -55,16 +55,24 @@ def dmrg(small: bool) -> Program:
     return run
 
 
-def amplitude(small: bool) -> Program:
+def amplitude(small: bool, depth: int = 16) -> Program:
+    import cotengra
     import quimb.tensor as qtn
 
-    qubits, depth = (8, 4) if small else (40, 22)
-    circuit = qtn.circ_ansatz_1D_brickwork(qubits, depth, gate2="iswap", seed=0)
-    # quimb's default search is random, and would hand the two runs different paths.
-    return lambda: circuit.amplitude("0" * qubits, optimize="greedy")
+    qubits, depth = (14, 10) if small else (24, depth)
+    circuit = qtn.circ_ansatz_1D_brickwork(qubits, depth, seed=0)
+    # quimb's default search has no seed, and would hand the two runs different paths.
+    search = cotengra.RandomGreedyOptimizer(max_repeats=8, seed=0, parallel=False)
+    return lambda: circuit.amplitude("0" * qubits, optimize=search)
 
 
-PROGRAMS = {program.__name__: program for program in (ccsd, uccsd, dmrg, amplitude)}
+def shallow_amplitude(small: bool) -> Program:
+    return amplitude(small, depth=12)
+
+
+PROGRAMS = {
+    program.__name__: program for program in (ccsd, uccsd, dmrg, amplitude, shallow_amplitude)
+}
 
 
 class Stopwatch:

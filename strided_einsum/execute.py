@@ -28,9 +28,7 @@ def compile_job(job: Job) -> Runner:
     """A runner for `job`, on the backend that suits its device, dtype and size."""
     backend = backend_name(job.device, job.dtype, job.engine)
     if backend == "cpu" and job.engine == "auto" and len(job.strides) <= _SMALL_OPERANDS:
-        # torch has no matmul for bool or the wide unsigned integers.
-        if job.library == "numpy" or not job.dtype.startswith(("bool", "uint")):
-            runner = array.compile_job(job)
-            if runner.predicted_seconds < _SMALL_SECONDS:
-                return runner
+        runner = array.compile_job(job)
+        if runner.predicted_seconds < _SMALL_SECONDS:
+            return runner
     return load_backend(backend).compile_job(job)

@@ -73,7 +73,9 @@ def _device_names(devices: Iterable[Any]) -> tuple[str, ...]:
 
 def freeze(options: Mapping[str, Any]) -> Hashable:
     """A cache key for keywords as the caller gave them."""
-    key = tuple([(k, tuple(v) if type(v) is list else v) for k, v in options.items()])
+    key = tuple(options.items())
+    if type(path := options.get("optimize")) is list:
+        key = tuple({**options, "optimize": tuple(path)}.items())
     try:
         hash(key)
     except TypeError:

@@ -37,15 +37,15 @@ def as_array(value: Any, name: str) -> Array:
     return np.asarray(value)
 
 
+def strides(array: Array) -> tuple[int, ...]:
+    item = array.itemsize or 1
+    return tuple([stride // item for stride in array.strides])
+
+
 def describe(array: Array) -> Operand:
     dtype, item = array.dtype, array.itemsize or 1
-    plain = dtype.isnative
-    strides = []
-    for extent, stride in zip(array.shape, array.strides):
-        strides.append(stride // item)
-        if stride % item and extent > 1:
-            plain = False
-    return Operand(array.shape, tuple(strides), dtype, plain)
+    partial = [stride for n, stride in zip(array.shape, array.strides) if stride % item and n > 1]
+    return Operand(array.shape, strides(array), dtype, dtype.isnative and not partial)
 
 
 @lru_cache(maxsize=64)

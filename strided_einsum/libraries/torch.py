@@ -19,6 +19,7 @@ matmul = torch.matmul
 multiply = torch.mul
 permute = torch.permute
 broadcast = torch.broadcast_to
+strides = torch.Tensor.stride
 
 _HUGE_PAGE_BYTES = 2 << 20
 #: What planning assumes of an extent that depends on data.

@@ -40,8 +40,11 @@ def step_seconds(multiplications: float, elements: float, dtype: str, threads: i
     return STEP_SECONDS + max(arithmetic, moved / rate)
 
 
-def library_seconds(batch: int, m: int, n: int, k: int, elements: int, dtype: str) -> float:
+def library_seconds(
+    batch: int, m: int, n: int, k: int, elements: int, dtype: str, library: str
+) -> float:
     """The same step as NumPy or torch calls: reshaping copies, then a matmul per batch entry."""
     blas = dtype.startswith(("float", "complex"))
     rate = multiplications_per_second(dtype) / 2 if blas else 1e9
-    return 2e-6 + elements * 0.6e-9 + batch * (m * n * k / rate + (4e-8 if k > 1 else 0))
+    work = elements * 0.6e-9 + batch * (m * n * k / rate + (4e-8 if k > 1 else 0))
+    return 2e-6 + work * (3 if library == "torch" else 1)

@@ -91,9 +91,7 @@ def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) 
             f.prefetch(base + row[C], level=1, write=True)
 
 
-def _sum(
-    f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value]
-) -> list[Value]:
+def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value]) -> list[Value]:
     """The tile's vectors, column by column."""
     record, math = f.arguments[0], Arithmetic(f, tile.dtype, tile.lanes)
     parts = 1 if tile.b == "none" else math.parts

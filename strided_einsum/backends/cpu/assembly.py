@@ -15,7 +15,7 @@ from ...planning.arena import Lifetime, place
 from ...planning.axes import Axis
 from ...program import Program, Step, View
 from .blocks import LINE_BYTES, Machine
-from .fusion import P, Group, fuse_steps
+from .fusion import Group, fuse_steps
 from .lookahead import cache_lines
 from .steps import build
 
@@ -114,9 +114,14 @@ class _Fused:
             return View(view.buffer, {c: s for c, s in strides.items() if sizes[c] > 1})
 
         ahead = [
-            (number, [(sizes[c], s) for c, s in view.strides.items()], view is self._steps[-1].target)
+            (
+                number,
+                [(sizes[c], s) for c, s in view.strides.items()],
+                view is self._steps[-1].target,
+            )
             for number, view in enumerate(self.outside[:3])
-            if _size(view, self._sizes) > P["fbig"] * self._machine.block and self._chunks.keys() & view.strides
+            if _size(view, self._sizes) > 8 * self._machine.block
+            and self._chunks.keys() & view.strides
         ]
         labels = [{*step.inputs[0].strides, *step.inputs[-1].strides} for step in self._steps]
         work = [math.prod([sizes[c] for c in some]) for some in labels]
@@ -129,7 +134,9 @@ class _Fused:
             inside = {buffer: (slot, start + offset) for buffer, offset in offsets.items()}
             for step in self._steps:
                 block = Step(tuple(map(shrink, step.inputs)), shrink(step.target), step.accumulate)
-                places = [inside.get(x.buffer) or outside[id(x)] for x in (*step.inputs, step.target)]
+                places = [
+                    inside.get(x.buffer) or outside[id(x)] for x in (*step.inputs, step.target)
+                ]
                 built.append(build(self._machine, block, sizes, places, 1, self._count, rate))
         self.reports = self.reports or [report for _, report in built]
         return sequence([announce(lines)] * bool(rate) + [op for op, _ in built])

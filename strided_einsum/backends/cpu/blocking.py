@@ -57,7 +57,9 @@ class Blocking:
         #: Whether each of A, B and C goes through scratch memory.
         self.packs = self._packs(strategy.scattered)
         #: The tensors whose next block the kernel fetches, given enough arithmetic to hide that.
-        self.streamed = [t for t, size in self.sizes.items() if size > machine.block // (1 if t == C else 8)]
+        self.streamed = [
+            t for t, size in self.sizes.items() if size > machine.block // (1 if t == C else 8)
+        ]
         if not alone or m * n * k * machine.parts < 2 * (m * k + n * k + m * n):
             self.streamed = []
 

@@ -84,7 +84,9 @@ class Contraction:
         self._packs_c = False
         with machine.scratch(copies * size) as buffer:
             inner = [*refs[:2], buffer]
-            parts = machine.loop(axes, plan.task, inner, self._task, self._threads, moves_last=steps)
+            parts = machine.loop(
+                axes, plan.task, inner, self._task, self._threads, moves_last=steps
+            )
             return sequence([parts, total.op([buffer, buffer, refs[2]], accumulate)])
 
     def _kept(self) -> list[int]:

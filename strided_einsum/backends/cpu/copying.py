@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-
 from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
 from strided_einsum_kernels.cpu.stream import stream
@@ -80,7 +79,9 @@ def _run_bytes(machine: Machine, axes: Sequence[Axis]) -> int:
     return machine.item * (fused[0][0] if fused and fused[0][1:] == (1, 1) else 1)
 
 
-def copy_block(machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: int = SOURCE, ahead: bool = False) -> Op:
+def copy_block(
+    machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: int = SOURCE, ahead: bool = False
+) -> Op:
     """Copy a block that fits in cache, in the stride order of the tensor `walk`."""
     item = machine.item
     axes = [(n, source * item, target * item) for n, source, target in fuse(axes, TARGET)]
@@ -135,7 +136,15 @@ def _vectors(run: list[Axis], tensor: int, widest: int) -> Table:
     return np.hstack([table[starts, tensor - 1], table[starts + np.arange(width), 2 - tensor]])
 
 
-def _op(item: int, refs: list[Ref], reads: Table, writes: Table, rest: list[Axis], walk: int, ahead: bool) -> Op:
+def _op(
+    item: int,
+    refs: list[Ref],
+    reads: Table,
+    writes: Table,
+    rest: list[Axis],
+    walk: int,
+    ahead: bool,
+) -> Op:
     """Spread the remaining axes over the kernel's innermost and outermost loops."""
     rest = sorted(rest, key=lambda axis: abs(axis[walk]))
     inner, count = 0, len(writes)

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from ...program import Program, View
 from .blocks import Machine, even_chunk
 
-P = dict(run=8, block=.5, fbig=8, pad=1)
+#: The shortest run, in vectors, that cutting may leave in a tensor.
+_RUN_VECTORS = 8
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _merge(
     steps = tuple(sorted(first.steps + second.steps))
     best = None
     for scale in (1, 2, 4, 16):
-        wanted = max(math.ceil(max(inner) / (machine.block * P["block"] * scale)), 2 * threads)
+        wanted = max(math.ceil(max(inner) / (machine.block / 2 * scale)), 2 * threads)
         chunks = _cut(machine, shared, sizes, wanted)
         counts = {c: -(-sizes[c] // chunk) for c, chunk in chunks.items()}
         blocks = math.prod(counts.values())
@@ -109,7 +110,7 @@ def _cut(
     chunks, blocks = {}, 1
     for label in sorted(shared, key=lambda c: -shared[c] * sizes[c]):
         extent, stride = sizes[label], shared[label]
-        shortest = -(-P["run"] * machine.lanes // stride)
+        shortest = -(-_RUN_VECTORS * machine.lanes // stride)
         if blocks >= wanted:
             break
         if shortest >= extent:

@@ -8,7 +8,7 @@ become the fastest, so that the following steps inherit them.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...planning.axes import dense_strides, roles
 from ...program import Step, View
@@ -87,7 +87,7 @@ class Layouts:
             size *= self._sizes[label]
         return size
 
-    def _size(self, labels: object) -> int:
+    def _size(self, labels: Iterable[int]) -> int:
         return math.prod([self._sizes[c] for c in labels])
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-
 from strided_einsum_kernels.cpu.ops import Table
 
 from ...planning.axes import Axis, fuse, offsets
@@ -23,7 +22,9 @@ def cache_lines(machine: Machine, blocks: Iterable[tuple[int, Sequence[Axis], bo
         if moving and abs(moving[0][1]) < LINE_BYTES:
             count, stride = moving.pop(0)
             span = (count - 1) * stride
-            run = np.arange(0, abs(span) + LINE_BYTES, LINE_BYTES).clip(max=abs(span)) + min(0, span)
+            run = np.arange(0, abs(span) + LINE_BYTES, LINE_BYTES).clip(max=abs(span)) + min(
+                0, span
+            )
         starts = offsets(moving, 1)
         if starts.size * run.size * LINE_BYTES > 3 * machine.block * machine.item:
             continue  # it would push the current block out of the cache

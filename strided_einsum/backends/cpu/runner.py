@@ -58,7 +58,15 @@ class CpuRunner:
         memory = workspace.borrow(self.workspace_bytes)
         state = array("q", bytes(8 * STATE_WORDS))
         state[SCRATCH_BYTES] = self._scratch_bytes
-        header = 0, memory.address + self._scratch_at, state.buffer_info()[0], 0, 0, 0, memory.address
+        header = (
+            0,
+            memory.address + self._scratch_at,
+            state.buffer_info()[0],
+            0,
+            0,
+            0,
+            memory.address,
+        )
         frame = array("q", [*header, *map(self._address, operands), self._address(out)])
         try:
             if self._threads > 1:

@@ -37,7 +37,11 @@ def build(
     batch, m, n, k = shape = [extent(group) for group in axes]
     elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
     moves = inputs == 1 and k == 1 and not step.accumulate
-    if batch * m * n * k <= max(TINY // repeats, 32) and max(k, elements[2]) <= scalar.MAX_POINTS and not moves:
+    if (
+        batch * m * n * k <= max(TINY // repeats, 32)
+        and max(k, elements[2]) <= scalar.MAX_POINTS
+        and not moves
+    ):
         kept, three = [*axes.batch, *axes.m, *axes.n], [refs[0], *refs[-2:]]
         op = scalar.contract(machine.dtype, inputs, three, step.accumulate, kept, axes.k)
         return op, StepReport(batch, m, n, k, "scalar", 0, STEP_SECONDS + batch * m * n * k * 3e-10)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...planning.axes import BATCH, Axis, K, M, N, Roles, extent
-from .blocks import Machine, vector_count, vector_width
+from .blocks import Machine, vector_count
 from .tile_shapes import tile_shape
 
 A, B, C = 1, 2, 3
@@ -125,7 +125,9 @@ def _price(
 
     vectors = vector_count(length, machine.lanes)
     rows, terms = (m, k * vectors) if role == K else (m * vectors, k)
-    tiles = tile_shape(rows * (batch if rows < 4 else 1), n, terms, machine.parts, role, machine.registers)
+    tiles = tile_shape(
+        rows * (batch if rows < 4 else 1), n, terms, machine.parts, role, machine.registers
+    )
     cycles = tiles[2] * (1 if rows < 4 else batch)
 
     # Blocks that must hold C, or lanes of both operands, are small: operands are packed again.

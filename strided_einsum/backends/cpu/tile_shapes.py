@@ -27,7 +27,9 @@ def tile_shape(
             tall, wide = rows / down, columns / across
             products = tall * wide * parts
             loads = tall + wide * (tall if role == BATCH else parts if role == M else 1)
-            term = max(products / 2 + (loads + 2 * tall) / 16, loads / 2 + 0.5, 4 if terms > 16 else 0)
+            term = max(
+                products / 2 + (loads + 2 * tall) / 16, loads / 2 + 0.5, 4 if terms > 16 else 0
+            )
             if role == BATCH or (role == K and min(rows, columns) > 32):
                 term *= 1.5  # both operands then stream from L2
             finish = 2 + tall + tall * wide * (4 if role == K else 1)

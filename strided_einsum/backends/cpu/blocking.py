@@ -77,7 +77,8 @@ class Blocking:
         packs = dict(zip((A, B, C), scattered))
         if self.role == M:
             sums = [self.axes[i] for i in self.groups[K]]
-            pack_a, pack_b = repays_packing(self._machine, *self._totals[1:], sums, A, B)
+            _, m, n, k = self._totals
+            pack_a, pack_b = repays_packing(self._machine, m, n, k, sums, A, B)
             packs[A] |= pack_a
             packs[B] |= pack_b
         return packs

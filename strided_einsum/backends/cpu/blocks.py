@@ -68,7 +68,8 @@ class Machine:
         if not cut:
             return body(list(axes), refs)
         cut.sort(key=lambda i: chunks[i] * nearest(axes[i]))
-        cuts, ragged = [], []
+        cuts = []
+        ragged: list[int] = []
         for i in cut:
             extent, *strides = axes[i]
             last_body = 0

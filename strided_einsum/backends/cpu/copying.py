@@ -63,7 +63,7 @@ def _staged(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool) 
 
 
 def copy_out(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool, walk: int) -> Op:
-    """Copy a block; past the cache, if it has long runs and the target is `far` too large for it."""
+    """Copy a block. Long, scattered runs of a `far` target are written past the cache."""
     run_bytes = _run_bytes(machine, axes)
     if far and run_bytes >= _LONG_RUN_BYTES:
         others = sorted(fuse(axes, TARGET)[1:], key=lambda axis: abs(axis[walk]))
@@ -141,7 +141,7 @@ def _op(
     refs: list[Ref],
     reads: Table,
     writes: Table,
-    rest: list[Axis],
+    rest: Sequence[Axis],
     walk: int,
     ahead: bool,
 ) -> Op:

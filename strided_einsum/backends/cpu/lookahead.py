@@ -42,4 +42,4 @@ def _conflicting(machine: Machine, lines: Table) -> bool:
 
 def scattered(byte_offsets: Table) -> bool:
     """Whether these lie on many pages. One page of a new result is in cache, freshly cleared."""
-    return np.count_nonzero(np.diff(byte_offsets.ravel() >> _HUGE_PAGE_BITS)) >= 8
+    return int(np.count_nonzero(np.diff(byte_offsets.ravel() >> _HUGE_PAGE_BITS))) >= 8

@@ -34,7 +34,7 @@ def build(
 ) -> tuple[Op, StepReport]:
     """The op for `step`, whose inputs and target are at `refs`, on at most `threads` threads."""
     axes, inputs = roles(step, sizes), len(step.inputs)
-    batch, m, n, k = shape = [extent(group) for group in axes]
+    batch, m, n, k = [extent(group) for group in axes]
     elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
     moves = inputs == 1 and k == 1 and not step.accumulate
     if (
@@ -58,7 +58,9 @@ def build(
         if any(packs):
             kernel += ", packs " + "".join([name for name, on in zip("ABC", packs) if on])
         copied = sum([size for size, on in zip(elements, packs) if on])
-    return op, StepReport(*shape, kernel, copied * machine.item, step_seconds(*work, threads))
+    return op, StepReport(
+        batch, m, n, k, kernel, copied * machine.item, step_seconds(*work, threads)
+    )
 
 
 def useful_threads(seconds: float, threads: int) -> int:

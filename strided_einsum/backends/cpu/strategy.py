@@ -64,9 +64,13 @@ def choose(machine: Machine, axes: Roles, inputs: int) -> Strategy:
         run[-1], remainder = split(run[-1], extent(run[:-1]), machine.lanes)
         groups[lanes[-1][1]][:0] = remainder
     if swapped:
-        run, *groups = [[(n, b, a, c) for n, a, b, c in group] for group in (run, *groups)]
+        run, groups = _swapped(run), list(map(_swapped, groups))
         groups[M], groups[N] = groups[N], groups[M]
     return Strategy(cycles, swapped, run, Roles(*groups), role, scattered)
+
+
+def _swapped(axes: list[Axis]) -> list[Axis]:
+    return [(n, b, a, c) for n, a, b, c in axes]
 
 
 def split(axis: Axis, inner: int, width: int) -> tuple[Axis, list[Axis]]:

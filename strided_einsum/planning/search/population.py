@@ -16,7 +16,7 @@ from ..costs import Objective
 from ..linear import Merges
 from .budget import Budget
 from .greedy import Forest, simplified
-from .starts import elimination_start, sweep_start
+from .starts import aimed_start, elimination_start, sweep_start
 from .trials import Board, Candidate, Schedule, anneal, measured
 from .workers import Stop, count_workers, run_all
 
@@ -40,8 +40,15 @@ _STAGES = (
 )
 #: The first stage's starting trees and their chills, in turn.
 _STARTS = (
-    *[("sweep", 1), ("degree", 3), ("incumbent", 0.7), ("fill", 1), ("sweep", 2), ("incumbent", 1)],
-    *[("sweep", 0.6), ("fill", 2), ("sweep", 1), ("degree", 1), ("incumbent", 4), ("fill", 0.6)],
+    *[
+        ("sweep", 1),
+        ("degree", 3),
+        ("incumbent", 0.7),
+        ("fill", 1),
+        ("aimed", 2.5),
+        ("incumbent", 1),
+    ],
+    *[("sweep", 0.6), ("fill", 2), ("aimed", 1), ("degree", 1), ("incumbent", 4), ("fill", 0.6)],
 )
 #: Simplification leaves larger tensors alone.
 _SIMPLE_BITS = 12
@@ -150,6 +157,8 @@ class _Trial:
 
     def _make(self, kind: str, seconds: float) -> Candidate:
         draw, tree = random.Random(self.seed), None
+        if kind == "aimed":
+            return aimed_start(self.board, seconds / 2, draw)
         if kind != "sweep":
             ceiling = 1.3 * self.known_bits
             tree = elimination_start(self.board, kind == "fill", ceiling, seconds, draw)

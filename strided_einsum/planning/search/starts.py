@@ -8,28 +8,65 @@ from collections.abc import Iterable
 import numpy as np
 from strided_einsum_kernels.search import BIT, call
 
-from .trials import Board, Candidate
+from ..costs import Objective
+from .trials import Board, Candidate, measured
 
 #: The nominal time to smooth over one pin, and the most that making a start may take.
 _PIN_SECONDS, _MAX_SECONDS = 3e-9, 0.25
+_MAX_BLENDS = 40
 #: Elimination is quadratic in the labels.
 _MAX_LABELS = 1 << 14
 
 
 def sweep_start(board: Board, seconds: float, draw: random.Random) -> Candidate:
     """Absorb the tensors one by one along a smooth random field. It suits lattices and circuits."""
+    return _chain(_smooth_field(board, min(seconds, _MAX_SECONDS), draw))
+
+
+def aimed_start(board: Board, seconds: float, draw: random.Random) -> Candidate:
+    """The best of many sweeps along blends of three fields: a lattice has good and bad directions."""
+    seconds = min(seconds, _MAX_SECONDS) / 4
+    axes: list[np.ndarray] = []
+    for _ in range(3):
+        field = _smooth_field(board, seconds, draw)
+        field -= field.mean()
+        for axis in axes:
+            field -= (field * axis).sum() * axis
+        axes.append(field / (np.sqrt((field * field).sum()) or 1))
+
+    def sweep(blend: list[float]) -> tuple[float, list[float], Candidate]:
+        chain = _chain(sum([share * axis for share, axis in zip(blend, axes)], np.zeros(1)))
+        tree = measured(board, chain, Objective())
+        return tree.total, blend, tree
+
+    best = sweep([1, 0, 0])
+    tries = min(int(seconds / (12 * board.sweep_seconds + 1e-4)), _MAX_BLENDS)
+    for number in range(tries):
+        spread = 2 * (1 - number / tries) ** 3
+        other = sweep([share + draw.uniform(-spread, spread) for share in best[1]])
+        best = other if other[0] < best[0] else best
+    return best[2]
+
+
+def _smooth_field(board: Board, seconds: float, draw: random.Random) -> np.ndarray:
     tensors, labels = board.tensors, board.labels
     weights = board.weights[labels >> 6] + 1.0
     shares = 1 / np.bincount(labels)[labels], weights / np.bincount(tensors, weights)[tensors]
     field = np.array([draw.random() for _ in range(board.count)])
     arrays = tensors, labels, *shares, field, np.zeros(64 * board.words)
-    pins = len(labels) + 1
-    rounds = int(
-        min(min(seconds, _MAX_SECONDS) / (pins * _PIN_SECONDS), 4 * board.count)
-        * draw.uniform(0.3, 1)
-    )
+    rounds = min(seconds / ((len(labels) + 1) * _PIN_SECONDS), 4 * board.count)
+    rounds = int(rounds * draw.uniform(0.3, 1))
     call("orders", "diffuse", board.count, len(labels), *arrays, rounds)
-    return _gather(board.count, [np.argsort(field, kind="stable").tolist()], smallest_first=False)
+    return field
+
+
+def _chain(field: np.ndarray) -> Candidate:
+    """The tree that takes in one leaf after another, in the order of `field`."""
+    order, count = np.argsort(field, kind="stable"), len(field)
+    kids = np.zeros((2 * count - 1, 2), np.int64)
+    kids[count:, 0] = np.append(order[0], np.arange(count, 2 * count - 2))
+    kids[count:, 1] = order[1:]
+    return Candidate(kids)
 
 
 def elimination_start(
@@ -61,8 +98,8 @@ def elimination_start(
     return _gather(board.count, [*groups, *holders.values(), range(board.count)])
 
 
-def _gather(count: int, groups: Iterable[Iterable[int]], smallest_first: bool = True) -> Candidate:
-    """The tree that, for each group of leaves in turn, chains the subtrees which hold them."""
+def _gather(count: int, groups: Iterable[Iterable[int]]) -> Candidate:
+    """The tree that, for each group of leaves in turn, chains their subtrees, smallest first."""
     above, leaves = list(range(2 * count - 1)), [1] * count
     merges: list[tuple[int, int]] = []
 
@@ -72,9 +109,7 @@ def _gather(count: int, groups: Iterable[Iterable[int]], smallest_first: bool = 
         return node
 
     for group in groups:
-        tops = list(dict.fromkeys(map(top, group)))
-        if smallest_first:
-            tops.sort(key=leaves.__getitem__)
+        tops = sorted(dict.fromkeys(map(top, group)), key=leaves.__getitem__)
         node = tops[0]
         for other in tops[1:]:
             merges.append((node, other))

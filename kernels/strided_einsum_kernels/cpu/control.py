@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -52,28 +51,23 @@ def _run(f: Function, record: Value, frame: Value) -> None:
     f.call_address(record[0], record, frame)
 
 
-@cache
-def _sequence() -> int:
-    f = Function("sequence", 2)
+@jit.kernel(2)
+def _sequence(f: Function) -> None:
     record, frame = f.arguments
     with f.loop(2, record[1] + 2) as step:
         _run(f, record[step.index], frame)
         step.stop = frame[STATE][CANCELLED].compare("ne", 0)
-    return jit.load(f)
 
 
-@cache
-def _loop() -> int:
-    f = Function("loop", 2)
+@jit.kernel(2)
+def _loop(f: Function) -> None:
     record, frame = f.arguments
     f.call_address(record[_BLOCKS], record, frame, f.word(0), record[_COUNT], frame[SCRATCH])
-    return jit.load(f)
 
 
-@cache
-def _blocks() -> int:
+@jit.kernel(5)
+def _blocks(f: Function) -> None:
     """`blocks(record, frame, first, end, scratch)` runs a range of a loop's blocks."""
-    f = Function("blocks", 5)
     record, frame, first, end, scratch = f.arguments
     refs = record[_REFS]
     child, ahead, clock = f.stack(refs + HEADER), f.stack(refs), f.stack(2)
@@ -109,4 +103,3 @@ def _blocks() -> int:
                     child[ref.index + AHEAD] = ahead[ref.index]
         _run(f, record[body], child)
         block.stop = cancelled(f, frame[STATE], scratch, clock)
-    return jit.load(f)

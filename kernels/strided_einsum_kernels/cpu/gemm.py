@@ -11,7 +11,6 @@ repeats, and those are left alone when accumulating.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import chain
 from math import ceil
 from typing import NamedTuple
@@ -63,9 +62,8 @@ def gemm(
     return Op.with_tables(head, tables)
 
 
-@cache
-def _kernel(tile: Tile) -> int:
-    f = Function("gemm_" + "_".join(map(str, tile)), 2)
+@jit.kernel(2)
+def _kernel(f: Function, tile: Tile) -> None:
     record, frame = f.arguments
     bases = resolve(record, frame, 3)
     accumulate = (record[_ACCUMULATE] | frame[BEGUN]).compare("ne", 0)
@@ -81,7 +79,6 @@ def _kernel(tile: Tile) -> int:
                 a_rows = [a + row[A] for row in rows]
                 totals = _sum(f, tile, a_rows, b_columns, rows)
                 _store(f, tile, totals, c, rows, columns, accumulate)
-    return jit.load(f)
 
 
 def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:

@@ -27,7 +27,11 @@ def entry_point() -> Callable[[int, int, int, int], None]:
     The `count` frame slots from `first` hold NumPy arrays' ids, and are given their data pointers:
     Python can read those only at about a microsecond each.
     """
-    f = Function("run", 4)
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(_run())
+
+
+@jit.kernel(4)
+def _run(f: Function) -> None:
     record, frame, first, count = f.arguments
     with f.when(count.compare("ne", 0)), f.loop(first, first + count) as slot:
         # NumPy's C API fixes `data` as the first field after the object header.
@@ -37,7 +41,6 @@ def entry_point() -> Callable[[int, int, int, int], None]:
     state[THREAD_STATE] = f.call("PyEval_SaveThread", "i64")
     f.call_address(record[0], record, frame)
     f.call("PyEval_RestoreThread", "void", state[THREAD_STATE])
-    return ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(jit.load(f))
 
 
 def cancelled(f: Function, state: Value, scratch: Value, clock: Value) -> Value:

@@ -1,24 +1,27 @@
 """Compiles IR to machine code, and keeps the code on disk.
 
-A cached object is named by a hash of its IR, the LLVM version and the processor, so it cannot be
-stale, and carries a checksum, so a damaged one is compiled again.
+A cached object is named by a hash of its source, the LLVM version and the processor, so it cannot
+be stale, and carries a checksum, so a damaged one is compiled again.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec
 
 import llvmlite.binding as llvm
 
 from .host import host
 from .ir import Function
 
+_Variant = ParamSpec("_Variant")
 _lock = threading.Lock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -31,10 +34,41 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STRIDED_EINSUM_CACHE") or default / "strided-einsum")
 
 
-def load(function: Function) -> int:
-    """The address of `function`'s machine code, which stays loaded for good."""
-    text = function.text()
-    return load_module(function.name, text, lambda: text)
+def kernel(
+    arguments: int,
+) -> Callable[[Callable[Concatenate[Function, _Variant], None]], Callable[_Variant, int]]:
+    """Make `emit(function, *variant)` a function from a variant to its machine code's address.
+
+    The code takes `arguments` words, and stays loaded for good.
+    """
+
+    def decorate(emit: Callable[Concatenate[Function, _Variant], None]) -> Callable[..., int]:
+        @cache
+        def address(*variant: Any) -> int:
+            name = emit.__module__.rpartition(".")[2] + emit.__name__
+            name += "".join([f"_{value}" for part in variant for value in _flat(part)])
+
+            def make_ir() -> str:
+                function = Function(name, arguments)
+                emit(function, *variant)  # type: ignore[call-arg]
+                return function.text()
+
+            return load_module(name, _source_digest(), make_ir)
+
+        return address
+
+    return decorate
+
+
+def _flat(part: Any) -> tuple[Any, ...]:
+    return part if isinstance(part, tuple) else (part,)
+
+
+@cache
+def _source_digest() -> str:
+    """Changes with any file of this package, and with the interpreter that the kernels call."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*"))]
+    return sha256(b"".join([sys.version.encode(), *sources])).hexdigest()
 
 
 def load_module(name: str, identity: str, make_ir: Callable[[], str]) -> int:

@@ -13,7 +13,6 @@ import ctypes
 import os
 import threading
 from array import array
-from functools import cache
 
 from . import jit
 from .host import host
@@ -111,9 +110,8 @@ def _pause(f: Function, count: Value) -> None:
         f.call("sched_yield", "i32")
 
 
-@cache
-def _parallel() -> int:
-    f = Function("parallel", 2)
+@jit.kernel(2)
+def _parallel(f: Function) -> None:
     record, frame = f.arguments
     memory, count, threads = frame[STATE][POOL], record[_COUNT], record[_THREADS]
     clock = f.stack(2)
@@ -132,13 +130,11 @@ def _parallel() -> int:
             spin.stop = _atomic_load(f, memory, _INSIDE).compare("eq", 0)
             cancelled(f, frame[STATE], frame[SCRATCH], clock)
             _pause(f, spin.index)
-    return jit.load(f)
 
 
-@cache
-def _share() -> int:
+@jit.kernel(2)
+def _share(f: Function) -> None:
     """`share(memory, number)`: one thread's part in the open loop."""
-    f = Function("share", 2)
     memory, number = f.arguments
     record, frame = memory[_RECORD], memory[_FRAME]
     count, threads, state = record[_COUNT], record[_THREADS], frame[STATE]
@@ -151,13 +147,11 @@ def _share() -> int:
             attempt.stop = block.compare("uge", end) | state[CANCELLED].compare("ne", 0)
             with f.when(attempt.stop.op("xor", 1)):
                 f.call_address(record[_BLOCKS], record[_LOOP], frame, block, block + 1, scratch)
-    return jit.load(f)
 
 
-@cache
-def _worker() -> int:
+@jit.kernel(2)
+def _worker(f: Function) -> None:
     """`worker(memory, number)` joins every loop that opens, until none has for a while."""
-    f = Function("worker", 2)
     memory, number = f.arguments
     with f.loop(0, -1, 1, [f.word(0), f.word(0)]) as spin:
         seen, idle = spin.carried
@@ -176,4 +170,3 @@ def _worker() -> int:
         idle = f.select(wanted, f.word(0), idle + 1)
         spin.carried = [f.select(fresh, epoch, seen), idle]
         spin.stop = idle.compare("ugt", _PATIENCE) | _atomic_load(f, memory, _QUIT).compare("ne", 0)
-    return jit.load(f)

@@ -6,8 +6,6 @@ takes a few from the queue every so many terms. One burst would block the kernel
 
 from __future__ import annotations
 
-from functools import cache
-
 from . import jit
 from .ir import WORD, Function, Value
 from .ops import AHEAD, SCRATCH, Op, Table
@@ -33,12 +31,10 @@ def fetch(f: Function, frame: Value, count: Value) -> None:
             f.prefetch(queue[offset.op("and", 3) + _BASES] + offset, level=2)
 
 
-@cache
-def _announce() -> int:
-    f = Function("announce", 2)
+@jit.kernel(2)
+def _announce(f: Function) -> None:
     record, frame = f.arguments
     queue = frame[SCRATCH]
     queue[_NEXT], queue[_END] = record[1], record[2]
     for i in range(3):
         queue[_BASES + i] = frame[AHEAD + i]
-    return jit.load(f)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import chain
 
 from . import jit
@@ -31,9 +30,8 @@ def contract(
     return Op(chain(head, *kept, *summed))
 
 
-@cache
-def _kernel(dtype: str, inputs: int) -> int:
-    f = Function(f"scalar_{dtype}_{inputs}", 2)
+@jit.kernel(2)
+def _kernel(f: Function, dtype: str, inputs: int) -> None:
     record, frame = f.arguments
     math = Arithmetic(f, dtype, 1)
     points, terms = f.stack(4 * MAX_POINTS), f.stack(4 * MAX_POINTS)
@@ -57,7 +55,6 @@ def _kernel(dtype: str, inputs: int) -> int:
         total = math.combine(term.carried)
         for adding in f.branches(accumulate):
             f.store(math.add(math.load(c), total) if adding else total, c)
-    return jit.load(f)
 
 
 def _tabulate(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import chain
 
 from . import jit
@@ -21,9 +20,8 @@ def stream(refs: Sequence[Ref], run_bytes: int, runs: Table) -> Op:
     return Op.with_tables([_kernel(), *chain(*refs), run_bytes], [runs])
 
 
-@cache
-def _kernel() -> int:
-    f = Function("stream", 2)
+@jit.kernel(2)
+def _kernel(f: Function) -> None:
     record, frame = f.arguments
     sources, targets = resolve(record, frame, 2)
     size = record[_RUN_BYTES]
@@ -41,4 +39,3 @@ def _kernel() -> int:
                 f.call("memcpy", "ptr", *ends, stop - start)
     if host().triple.startswith("x86"):
         f.call("llvm.x86.sse.sfence", "void")
-    return jit.load(f)

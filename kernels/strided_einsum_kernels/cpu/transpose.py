@@ -8,7 +8,6 @@ may be as wide as a vector. Tiles may overlap, since copying twice is harmless.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import chain
 
 from . import jit
@@ -32,9 +31,8 @@ def transpose(
     return Op.with_tables([kernel, *chain(*refs)], (outer, reads, writes))
 
 
-@cache
-def _kernel(item_bytes: int, reads: int, writes: int, ahead: bool) -> int:
-    f = Function(f"transpose_{item_bytes}_{reads}_{writes}_{ahead}", 2)
+@jit.kernel(2)
+def _kernel(f: Function, item_bytes: int, reads: int, writes: int, ahead: bool) -> None:
     record, frame = f.arguments
     source, target = resolve(record, frame, 2)
     to_next_block = frame[AHEAD] - source
@@ -55,7 +53,6 @@ def _kernel(item_bytes: int, reads: int, writes: int, ahead: bool) -> int:
                 for j in range(writes):
                     column = f.shuffle(tile, range(j * length, (j + 1) * length))
                     f.store(column, target + write.index[1 + j])
-    return jit.load(f)
 
 
 def _interleave(f: Function, rows: list[Value], items: int, words: int) -> Value:

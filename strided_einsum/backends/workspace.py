@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 
 #: At most this much is kept, in at most this many pieces (one for each concurrent caller).
-KEPT_BYTES, _KEPT_PIECES = 1 << 30, 4
+KEPT_BYTES, _KEPT_PIECES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8, 4
 _PAGE_BYTES = 4096
 _HUGE_PAGE_BYTES = 2 << 20
 

@@ -3,48 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from ..job import Job
 from ..program import Program, Step, View
 from ..tree import Tree
 from .axes import dense_strides
 
+
+class Reader(NamedTuple):
+    """The step that reads a result. For the final result every field is empty."""
+
+    summed: frozenset[int] = frozenset()
+    #: The labels of its other input, and that input's view if it is laid out already.
+    partner: frozenset[int] = frozenset()
+    partner_view: View | None = None
+
+
 #: Orders the labels of a step's result, fastest first. It is given the step's inputs, those labels
-#: with the longest-lived first, and the labels that the next step to read the result sums.
-Layout = Callable[[tuple[View, ...], list[int], frozenset[int]], Sequence[int]]
+#: with the longest-lived first, and the result's reader.
+Layout = Callable[[tuple[View, ...], list[int], Reader], Sequence[int]]
 
 
-def longest_lived_first(
-    inputs: tuple[View, ...], labels: list[int], summed_next: frozenset[int]
-) -> Sequence[int]:
-    """The layout whose fastest axes stay in place for the most steps."""
-    return labels
-
-
-def lower(job: Job, layout: Layout = longest_lived_first) -> Program:
+def lower(job: Job, layout: Layout = lambda inputs, labels, reader: labels) -> Program:
     """The program for an unsliced job. Transposes and diagonals become strides, never copies."""
     tree, network = job.tree, job.tree.network
     sizes, legs, count = network.sizes, tree.legs, len(network.inputs)
     root = len(legs) - 1
     order = _depth_first(tree)
-    summed_next = {root: frozenset[int]()}
+    siblings: dict[int, tuple[int, frozenset[int]]] = {}
     death: dict[int, int] = {}
     for time, node in enumerate(order):
         left, right = tree.merges[node - count]
-        summed = summed_next[left] = summed_next[right] = (legs[left] & legs[right]) - legs[node]
+        summed = (legs[left] & legs[right]) - legs[node]
+        siblings[left], siblings[right] = (right, summed), (left, summed)
         death.update(dict.fromkeys(summed, time))
     speed = [abs(s) for s in job.result_strides or range(len(network.output), 0, -1)]
     death.update({c: len(order) + max(speed) - s for c, s in zip(network.output, speed)})
 
     steps: list[Step] = []
     intermediates: dict[int, int] = {}
+    views = {
+        node: View(node, label_strides(term, strides, sizes))
+        for node, (term, strides) in enumerate(zip(network.inputs, job.strides))
+    }
+
+    def reader(node: int) -> Reader:
+        if node == root:
+            return Reader()
+        sibling, summed = siblings[node]
+        return Reader(summed, legs[sibling], views.get(sibling))
 
     def emit(inputs: tuple[View, ...], node: int) -> View:
         if node == root and job.result_strides is not None:
             strides = label_strides(network.output, job.result_strides, sizes)
         else:
             labels = sorted(sorted(legs[node]), key=death.__getitem__, reverse=True)
-            strides = dense_strides(layout(inputs, labels, summed_next[node]), sizes)
+            strides = dense_strides(layout(inputs, labels, reader(node)), sizes)
         target = View(count if node == root else count + 1 + len(intermediates), strides)
         if node != root:
             intermediates[target.buffer] = network.size(strides)
@@ -52,12 +67,11 @@ def lower(job: Job, layout: Layout = longest_lived_first) -> Program:
         return target
 
     def operand(node: int) -> View:
-        view = View(node, label_strides(network.inputs[node], job.strides[node], sizes))
+        view = views[node]
         return emit((view,), node) if node == root or len(view.strides) > len(legs[node]) else view
 
-    views: dict[int, View] = {}
     for node in order:
-        pair = [operand(i) if i < count else views.pop(i) for i in tree.merges[node - count]]
+        pair = [operand(i) if i < count else views[i] for i in tree.merges[node - count]]
         views[node] = emit(tuple(pair), node)
     result = views[root] if order else operand(root)
     result_strides = tuple([result.strides.get(c, 1) for c in network.output])

@@ -32,9 +32,9 @@ class Blocking:
     """
 
     def __init__(
-        self, machine: Machine, strategy: Strategy, inputs: int, threads: int, alone: bool
+        self, machine: Machine, strategy: Strategy, inputs: int, threads: int, cached: float
     ) -> None:
-        """A step that is not `alone` is part of a fused loop, which does its prefetching."""
+        """Tensors of up to `cached` elements are not prefetched."""
         self._machine, self._threads = machine, threads
         self.role, self.lanes = strategy.role, len(strategy.lanes)
         self.axes = [*strategy.lanes, *[axis for group in strategy.rest for axis in group]]
@@ -58,9 +58,9 @@ class Blocking:
         self.packs = self._packs(strategy.scattered)
         #: The tensors whose next block the kernel fetches, given enough arithmetic to hide that.
         self.streamed = [
-            t for t, size in self.sizes.items() if size > machine.block // (1 if t == C else 8)
+            t for t, size in self.sizes.items() if size > max(cached, machine.block * (t == C))
         ]
-        if not alone or m * n * k * machine.parts < 2 * (m * k + n * k + m * n):
+        if m * n * k * machine.parts < 2 * (m * k + n * k + m * n):
             self.streamed = []
 
         self.block = self.task = self.extents

@@ -39,7 +39,9 @@ class Contraction:
         self._machine, self._inputs, self._threads = machine, inputs, threads
         strategy = choose(machine, axes, inputs)
         self._swapped, self.role = strategy.swapped, strategy.role
-        self._plan = plan = Blocking(machine, strategy, inputs, threads, fetch_rate is None)
+        self._plan = plan = Blocking(
+            machine, strategy, inputs, threads, _cached(machine, fetch_rate)
+        )
         self._packs_c, self._accumulate = plan.packs[C], False
         #: Whether each of the step's inputs, and then its target, is copied.
         self.packs = [plan.packs[t] for t in ((B, A, C) if self._swapped else (A, B, C))]
@@ -80,7 +82,7 @@ class Contraction:
             steps[i] = copies * size
             copies *= -(-plan.extents[i] // plan.task[i])
         points = fuse([(axes[i][0], axes[i][C], 0, plan.axes[i][C]) for i in kept], C)
-        total = Contraction(machine, Roles([], points, [], [(copies, size, 0, 0)]), 1, 1, 0.0)
+        total = Contraction(machine, Roles([], points, [], [(copies, size, 0, 0)]), 1, 1, None)
         self._packs_c = False
         with machine.scratch(copies * size) as buffer:
             inner = [*refs[:2], buffer]
@@ -161,6 +163,13 @@ class Contraction:
             pack = copy_block(machine, moves, [refs[tensor - 1], buffer])
             moved = [buffer if slot == tensor else ref for slot, ref in enumerate(refs, 1)]
             return sequence([pack, body(dense, moved)])
+
+
+def _cached(machine: Machine, fetch_rate: float | None) -> float:
+    """The most elements that an input may have and need no prefetching by the step itself."""
+    if fetch_rate is None:
+        return machine.block // 8
+    return math.inf if fetch_rate else 2 * machine.block
 
 
 def _restrided(

@@ -11,10 +11,16 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...planning.axes import dense_strides, roles
+from ...planning.lowering import Reader
 from ...program import Step, View
 from .blocks import Machine
 from .steps import TINY
 from .strategy import choose
+
+#: A tensor this many times smaller than another costs next to nothing to copy.
+_MINOR = 8
+#: Cycles per vector of a transposing copy.
+_PACK_CYCLES = 4
 
 
 class Layouts:
@@ -24,9 +30,8 @@ class Layouts:
         self._machine, self._sizes = machine, sizes
 
     def __call__(
-        self, inputs: tuple[View, ...], labels: list[int], summed_next: frozenset[int]
+        self, inputs: tuple[View, ...], labels: list[int], reader: Reader
     ) -> Sequence[int]:
-        lanes = self._machine.lanes
         if self._size({*inputs[0].strides, *inputs[-1].strides}) <= TINY:
             return labels
         views = sorted(inputs, key=lambda view: -self._size(view.strides))
@@ -34,30 +39,49 @@ class Layouts:
         runs = [self._run(view, kept) for view in views]
         added = views[-1].strides.keys() - views[0].strides.keys()
         thin = self._size(added) * self._size(views[0].strides.keys() - kept) <= 16
-        if thin and self._lasting(runs[0], summed_next) >= 4 * lanes:
-            return _led_by(runs[0], labels)
+        if thin and self._size(runs[0]) >= 4 * self._machine.lanes:
+            inherited = _led_by(runs[0], labels)
+            if self._reading_cycles(inherited, labels, reader) < 1:
+                return inherited
 
         leads = [run for run in runs if run]
         for view, other in zip(views, views[::-1]):
             own = [c for c in labels if c in view.strides and c not in other.strides]
             leads.append(self._enough(own))
+        if reader.partner_view and self._size(reader.partner) * _MINOR >= self._size(labels):
+            leads.append(self._run(reader.partner_view, kept - reader.summed))
         orders = {tuple(_led_by(lead, labels)): None for lead in [*leads, []]}
         if len(orders) == 1:
             return labels
-        return min(orders, key=lambda order: self._cycles(inputs, order, summed_next))
+        vectors = self._size(labels) / self._machine.lanes
+        return min(
+            orders,
+            key=lambda order: (
+                self._writing_cycles(inputs, order)
+                + vectors * self._reading_cycles(order, labels, reader)
+            ),
+        )
 
-    def _cycles(
-        self, inputs: tuple[View, ...], order: Sequence[int], summed_next: frozenset[int]
-    ) -> float:
-        """This step's cost, and a guess at what the layout costs the next."""
-        machine = self._machine
+    def _writing_cycles(self, inputs: tuple[View, ...], order: Sequence[int]) -> float:
         step = Step(inputs, View(-1, dense_strides(order, self._sizes)))
-        cycles = choose(machine, roles(step, self._sizes), len(inputs)).cycles
-        lasting = self._lasting(order, summed_next)
-        size = self._size(order)
-        if summed_next and lasting < min(size, 4 * machine.lanes):
-            cycles += size / machine.lanes * (3 if lasting < machine.lanes else 1)
-        return cycles
+        return choose(self._machine, roles(step, self._sizes), len(inputs)).cycles
+
+    def _reading_cycles(self, order: Sequence[int], labels: list[int], reader: Reader) -> float:
+        """A guess at the cycles per vector that the reader spends on copies, given this order."""
+        lanes, size, partner = self._machine.lanes, self._size(order), self._size(reader.partner)
+        lead = self._enough(order, lanes)
+        if not reader.summed.isdisjoint(lead):
+            # It is transposed, unless the partner has the lanes and this is broadcast over them.
+            return 1 if self._size(reader.partner.difference(order)) >= 2 * lanes else _PACK_CYCLES
+        short = 0 if reader.summed.isdisjoint(self._enough(order, 4 * lanes)) else 1
+        if reader.partner.isdisjoint(lead):
+            return short
+        if partner * _MINOR < size:
+            return short + 0.5
+        # Both inputs need these lanes. A partner that is laid out later tends to the given order.
+        theirs = self._run(reader.partner_view, set(order)) if reader.partner_view else labels
+        matched = list(theirs[: len(lead)]) == list(lead)
+        return short if matched else _PACK_CYCLES * min(1, partner / size)
 
     def _run(self, view: View, kept: set[int]) -> list[int]:
         """The fastest labels of `view`, as far as they are contiguous and kept."""
@@ -69,23 +93,14 @@ class Layouts:
             follows *= self._sizes[label]
         return run
 
-    def _enough(self, labels: list[int]) -> list[int]:
-        """The first of `labels`, up to a run long enough to stream."""
+    def _enough(self, labels: Sequence[int], elements: int = 0) -> list[int]:
+        """The first of `labels`, up to `elements`: by default, a run long enough to stream."""
         size = 1
         for count, label in enumerate(labels):
-            if size >= 32 * self._machine.lanes:
-                return labels[:count]
+            if size >= (elements or 32 * self._machine.lanes):
+                return list(labels[:count])
             size *= self._sizes[label]
-        return labels
-
-    def _lasting(self, order: Sequence[int], summed_next: frozenset[int]) -> int:
-        """The length of the run that the next step can inherit."""
-        size = 1
-        for label in order:
-            if label in summed_next:
-                break
-            size *= self._sizes[label]
-        return size
+        return list(labels)
 
     def _size(self, labels: Iterable[int]) -> int:
         return math.prod([self._sizes[c] for c in labels])

@@ -10,7 +10,7 @@ from ...job import ITEM_BYTES, Job, StepReport
 from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.tiles import GEMM_DTYPES
 from ...planning.axes import extent
-from ...planning.lowering import Layout, lower
+from ...planning.lowering import Layout, Reader, lower
 from ...program import Program, Step, View
 from .arrangements import as_matrices
 from .groups import BATCH, K, M, N
@@ -50,7 +50,7 @@ def _layout(job: Job) -> Layout:
                 batch_next[legs[a]] = batch_next[legs[b]] = batch
 
     def layout(
-        inputs: tuple[View, ...], labels: list[int], summed: frozenset[int]
+        inputs: tuple[View, ...], labels: list[int], reader: Reader
     ) -> Sequence[int]:
         kept = frozenset(labels)
         slow = batch_next.get(kept, frozenset())
@@ -63,7 +63,7 @@ def _layout(job: Job) -> Layout:
             return labels
         runs = [_leading_run(labels, side, tree.network.sizes) for side in (a - b, b - a)]
         # Prefer a full run, then one that the next step does not sum, then the given order.
-        run = min(runs, key=lambda r: (size(r) < _RUN // 2, r[0] in summed, labels.index(r[0])))
+        run = min(runs, key=lambda r: (size(r) < _RUN // 2, r[0] in reader.summed, labels.index(r[0])))
         return run + [label for label in labels if label not in run]
 
     return layout

@@ -6,6 +6,7 @@ from .api import einsum, permute, release_memory, tensordot, transpose
 from .instances import Instance, load_instance, save_instance
 from .integrations import route_dask, route_pyscf, route_quimb, route_torch
 from .integrations.optimizers import PathOptimizer, register_cotengra
+from .model.gpu.gemm import select_gemm
 from .plans import Plan, contract_path, plan
 
 if not TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "route_quimb",
     "route_torch",
     "save_instance",
+    "select_gemm",
     "tensordot",
     "transpose",
 ]

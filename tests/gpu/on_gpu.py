@@ -1,6 +1,7 @@
 """Runs einsums through the GPU backend: on `EINSUM_DEVICE`, or in the interpreter."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ from strided_einsum.planning.paths import PathOptions, find_tree
 
 INTERPRETED = DEVICE.type == "cpu"
 
-#: The interpreter cannot run Hopper's dependent launches.
-GPU = find_gpu("a100" if INTERPRETED else str(DEVICE))
+#: The interpreter cannot run Hopper's dependent launches, and is slow to start many programs.
+GPU = replace(find_gpu("a100"), units=2) if INTERPRETED else find_gpu(str(DEVICE))
 
 
 def tensor(rng, shape, dtype="float64"):

@@ -15,7 +15,7 @@ from strided_einsum.backends.gpu import matrices
 from strided_einsum.instances import generate
 from strided_einsum.job import ITEM_BYTES
 from strided_einsum.model.gpu.hardware import GPUS
-from strided_einsum.model.gpu.tiles import GEMM_DTYPES, candidates
+from strided_einsum.model.gpu.tiles import GEMM_DTYPES, footprint, tiles
 
 # The interpreter's `tl.dot` gives garbage for bfloat16.
 DOT_DTYPES = [x for x in GEMM_DTYPES if not (INTERPRETED and x == "bfloat16")]
@@ -26,15 +26,15 @@ def force(monkeypatch):
     """Override parts of the model's choice, or keep only some arrangements."""
 
     def force(split_k=1, arrangement=None, **tile):
-        choose, arrangements = matrices.choose, matrices._arrangements
+        choose, arrangements = matrices.choose, matrices.arrangements
 
         def forced(problem, gpu):
             choice = choose(problem, gpu)
-            return dataclasses.replace(choice, tile=choice.tile._replace(**tile), split_k=split_k)
+            return dataclasses.replace(choice, split_k=split_k, **tile)
 
         monkeypatch.setattr(matrices, "choose", forced)
         monkeypatch.setattr(
-            matrices, "_arrangements", lambda *x: filter(arrangement, arrangements(*x))
+            matrices, "arrangements", lambda *x: filter(arrangement, arrangements(*x))
         )
 
     return force
@@ -107,8 +107,8 @@ def test_descriptors_and_persistent_programs(rng, force, equation, descriptors, 
 @cases("dtype", ["float16", "float32", "float64", "complex64"])
 def test_largest_and_smallest_tile(rng, force, dtype):
     operands = tensors(rng, "ik,kj", dict(i=264, j=136, k=72), dtype)
-    tiles = sorted(candidates(GPU, dtype))
-    for tile in (tiles[0], tiles[-1]):
+    fitting = [x for x in tiles(GPU, dtype) if footprint(GPU, dtype, x, 8, 8).occupancy]
+    for tile in (min(fitting), max(fitting)):
         force(arrangement=uncopied, **tile._asdict())
         check("ik,kj->ij", operands, gemm="triton")
 

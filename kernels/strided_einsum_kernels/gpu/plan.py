@@ -1,10 +1,11 @@
 """The plan: one array of integers that holds each step's record and its offset tables.
 
 A record has the extent and the table period of each group of axes, a few scalars, and then for
-each tensor its buffer and two entries per group. Those are a stride, or the position of a
-list of all offsets, or the positions of two tables such that index `i` lies at `low[i % period] + high[i // period]`. Strides and tables count
-vectors of the tensor's `Access.vector` elements, which tells the compiler their alignment, and
-along the fast group `low` has one entry per vector.
+each tensor its buffer and two entries per group. Those are a stride, or the position of a list of
+all offsets, or the positions of two tables such that index `i` lies at
+`low[i % period] + high[i // period]`. Offsets count vectors of the tensor's `Access.vector`
+elements, which tells the compiler their alignment. Along the fast group a list or a low table has
+one entry per vector.
 """
 
 import triton

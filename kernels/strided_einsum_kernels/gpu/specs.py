@@ -48,8 +48,8 @@ class Access:
     """How a kernel finds one tensor's elements.
 
     `modes` has an entry for each group of axes: "none" where the tensor does not move, "unit" for
-    a stride of 1, "stride" for any other single stride, "list" and "table". Neighbouring lanes run along
-    group `fast`, in aligned runs of `vector` consecutive elements.
+    a stride of 1, "stride" for any other single stride, "list" and "table". Neighbouring lanes
+    run along group `fast`, in aligned runs of `vector` consecutive elements.
     """
 
     element: Element

@@ -24,12 +24,16 @@ from .streams import streams
 _CAPTURED: set[Any] = set()
 
 
+#: One launch outside a graph, given the tensors, their addresses and the stream.
+_Call = Callable[[list[torch.Tensor], list[int], int], None]
+
+
 class Loaded:
     """A schedule whose plan and kernels are on the device."""
 
     def __init__(self, schedule: Schedule, device: torch.device, capturing: bool) -> None:
         self._device, self._streams = device, streams(device)
-        self._arena_bytes = schedule.arena_bytes
+        self._schedule, self._arena_bytes = schedule, schedule.arena_bytes
         launches = schedule.launches
         self._indirect = any(launch.variant.spec.indirect for launch in launches)
         variants: list[Any] = [x.variant for x in launches if x.variant.kernel != "vendor"]
@@ -42,7 +46,7 @@ class Loaded:
             self._write(self._plan.data_ptr(), words, [], self._streams.current(), settle=True)
         else:
             self._plan = torch.from_numpy(schedule.plan).to(device)
-        self._parts = [
+        self._parts: list[list[Any]] = [
             list(group) if indirect else [self._direct(launch) for launch in group]
             for indirect, group in itertools.groupby(launches, lambda x: x.variant.spec.indirect)
         ]
@@ -109,9 +113,9 @@ class Loaded:
             part = words[i : i + WORDS]
             write(1, stream, table + 8 * i, (*part, *[0] * (WORDS - len(part))))
 
-    def _direct(self, launch: Launch) -> Callable[[list[torch.Tensor], list[int], int], None]:
+    def _direct(self, launch: Launch) -> _Call:
         if launch.variant.kernel == "vendor":
-            return _vendor_call(launch)
+            return _vendor_call(launch, getattr(torch, self._schedule.dtype), self._schedule.arena_slot)
         run, plan = self._launchers[launch.variant], self._plan.data_ptr()
         programs, start, places = launch.programs, launch.start, launch.places
 
@@ -131,8 +135,13 @@ class _Session:
         self.graphs: dict[int, Any] = {}
         self.lock = threading.Lock()
 
+    def __del__(self, capturing: Any = torch.cuda.is_current_stream_capturing) -> None:
+        # The garbage collector may run inside a caller's capture, which freeing a graph would end.
+        if self.graphs and capturing():
+            _CAPTURED.update(self.graphs.values())
 
-def _vendor_call(launch: Launch) -> Callable[[list[torch.Tensor], list[int], int], None]:
+
+def _vendor_call(launch: Launch, dtype: torch.dtype, arena: int) -> _Call:
     """A call of the vendor's GEMM, through torch, on views of the operands and the arena."""
     (task,) = launch.tasks
     batch = [BATCH] if task.groups[BATCH] else []
@@ -144,12 +153,9 @@ def _vendor_call(launch: Launch) -> Callable[[list[torch.Tensor], list[int], int
     multiply, add = (torch.bmm, torch.baddbmm) if batch else (torch.mm, torch.addmm)
 
     def call(tensors: list[torch.Tensor], addresses: list[int], stream: int) -> None:
-        dtype = tensors[0].dtype
         a, b, c = [
-            (
-                tensors[slot] if tensors[slot].dtype == dtype else tensors[slot][at:].view(dtype)
-            ).as_strided(shape, strides)
-            for slot, at, shape, strides in views
+            (tensors[slot][at:].view(dtype) if slot == arena else tensors[slot]).as_strided(*layout)
+            for slot, at, *layout in views
         ]
         if task.spec.accumulate:
             add(c, a, b, out=c)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from strided_einsum_kernels.gpu import plan
 from strided_einsum_kernels.gpu.specs import Access, LoopSpec
@@ -29,10 +30,12 @@ from .groups import (
 )
 from .tasks import Nest, Setting, Task, total_seconds
 
-#: The one kernel that all the smallest steps of a network share.
-TINY_INPUTS, TINY_BLOCK, TINY_POINTS = 4, 256, 1 << 15
+#: Steps with no more inputs and results than these all share one kernel.
+TINY_INPUTS, TINY_POINTS = 4, 1 << 15
+_TINY_BLOCK = 256
+_LANES = 128
 
-#: `direct` sums up to this many terms in a lane, through one table.
+#: `direct` sums up to this many terms in a lane, through one list.
 _LONGEST_DIRECT_SUM = 4096
 
 
@@ -56,60 +59,72 @@ def _as_words(nest: Nest) -> Nest:
 
 def _direct(setting: Setting, nest: Nest) -> Task:
     points, depth = extent(nest.kept), extent(nest.summed)
-    item = ITEM_BYTES[nest.source]
-    summed = fuse(nest.summed, nest.largest + 1)
-    tiny = points <= TINY_POINTS and nest.inputs <= TINY_INPUTS
-    tiny &= item <= 8 or nest.inputs > 1 or depth > 1  # adding zeros would spoil a copy's -0.0
-    unroll = 4 if tiny else min(depth, 4) if depth < 16 or nest.inputs > 1 else 8
-    groups: Groups = {M: _in_source_order(nest), K: summed}
-    if tiny:
-        block_m, block_n, lanes = TINY_BLOCK, 1, TINY_BLOCK
-    elif transposing := depth <= 4 and _transposing(nest):
-        groups = {**transposing, K: summed}
-        block_m, block_n = _transposing_tile(groups, item, nest.inputs * depth)
-        lanes = 128
-    else:
-        block_m, block_n, lanes = 128 * _results_per_lane(nest, points, depth), 1, 128
-    fast = [
-        N if block_n > 1 and nest.lines(groups[N], i) < nest.lines(groups[M], i) / 2 else M
-        for i in range(nest.inputs)
-    ] + [M]
-    # An input that does not move along N is as cheap to read along M, with no transposition.
-    fast = [M if nest.sizes[i] * 32 < points else group for i, group in enumerate(fast)]
+    groups: Groups = {M: _in_source_order(nest), K: fuse(nest.summed, nest.largest + 1)}
+    # The tiny kernel adds zeros, which would spoil the -0.0 in a copy of complex128.
+    exact = nest.source == "complex128" and nest.inputs == depth == 1
+    if points <= TINY_POINTS and nest.inputs <= TINY_INPUTS and not exact:
+        return _tiny(setting, nest, groups)
+    block_m, block_n = _LANES * _results_per_lane(nest, points, depth), 1
+    fast = [M] * len(nest.buffers)
+    if depth <= 4 and (transposing := _transposing(nest)):
+        groups = {**groups, **transposing}
+        block_m, block_n = _transposing_tile(groups, nest, depth)
+        for i in range(nest.inputs):  # a small input stays in L1, whichever way it is read
+            large = 32 * nest.sizes[i] >= points
+            fast[i] = N if large and 2 * nest.lines(groups[N], i) < nest.lines(groups[M], i) else M
+    unroll = min(depth, 4) if depth < 16 or nest.inputs > 1 else 8
     programs = ceil_div(extent(groups[M]), block_m) * ceil_div(extent(groups.get(N, ())), block_n)
-    lines = [nest.lines(groups[group], i) + 0.5 for i, group in enumerate(fast)]
-    requests = points / 32 * (depth * sum(lines[:-1]) + lines[-1])
-    seconds = loop_seconds(
-        setting.gpu,
-        DIRECT,
-        nest.size_bytes,
-        requests,
-        programs,
-        len(fast),
-        ceil_div(depth, unroll) * (1 + tiny),
-    )
-
-    buffers = nest.buffers
-    if tiny:  # absent inputs repeat the first, and the kernel ignores their values
-        pad = TINY_INPUTS - nest.inputs
-        buffers = (*buffers[:-1], *buffers[:1] * pad, buffers[-1])
-        groups = {g: [(*a[:-1], *a[1:2] * pad, a[-1]) for a in groups[g]] for g in groups}
-        fast = [M] * len(buffers)
-    common = tiny or setting.is_common(seconds)
+    seconds = _direct_seconds(setting, nest, groups, fast, programs, ceil_div(depth, unroll))
     spec = LoopSpec(
-        tensors=_accesses(setting, nest, groups, fast, common, tables=(K,)),
+        tensors=_accesses(setting, nest, groups, fast, setting.is_common(seconds), tables=(K,)),
         accumulate=nest.accumulate,
-        inputs=len(buffers) - 1,
+        inputs=nest.inputs,
         block_m=block_m,
         block_n=block_n,
         unroll=unroll,
-        loops=tiny or depth != unroll,
-        mixed=tiny,
+        loops=depth != unroll,
     )
-    blocks = {M: block_m, N: block_n, K: 0}
-    scalars = {plan.INPUTS.value: nest.inputs}
-    options = (("num_warps", max(1, lanes // setting.gpu.wave)),)
+    blocks, options = {M: block_m, N: block_n, K: 0}, _warps(setting, _LANES)
+    return Task("direct", spec, nest.buffers, groups, seconds, programs, blocks, {}, options)
+
+
+def _tiny(setting: Setting, nest: Nest, groups: Groups) -> Task:
+    """A task for the one kernel of the smallest steps. Inputs that a step lacks repeat its first."""
+    programs, trips = ceil_div(extent(nest.kept), _TINY_BLOCK), ceil_div(extent(nest.summed), 4)
+    seconds = _direct_seconds(setting, nest, groups, [M] * len(nest.buffers), programs, 2 * trips)
+    pad = TINY_INPUTS - nest.inputs
+    buffers = (*nest.buffers[:-1], *nest.buffers[:1] * pad, nest.buffers[-1])
+    groups = {g: [(*a[:-1], *a[1:2] * pad, a[-1]) for a in groups[g]] for g in groups}
+    spec = _tiny_spec(nest.source, nest.target, nest.accumulate)
+    blocks, scalars = {M: _TINY_BLOCK, K: 0}, {plan.INPUTS.value: nest.inputs}
+    options = _warps(setting, _TINY_BLOCK)
     return Task("direct", spec, buffers, groups, seconds, programs, blocks, scalars, options)
+
+
+@cache
+def _tiny_spec(source: str, target: str, accumulate: bool) -> LoopSpec:
+    dtypes = [source] * TINY_INPUTS + [target]
+    return LoopSpec(
+        tensors=tuple([access({}, 0, dtype, M, 1, {M: "table", K: "list"}) for dtype in dtypes]),
+        accumulate=accumulate,
+        inputs=TINY_INPUTS,
+        block_m=_TINY_BLOCK,
+        unroll=4,
+        loops=True,
+        mixed=True,
+    )
+
+
+def _direct_seconds(
+    setting: Setting, nest: Nest, groups: Groups, fast: Sequence[int], programs: int, trips: int
+) -> float:
+    *read, written = [nest.lines(groups[group], i) + 0.5 for i, group in enumerate(fast)]
+    lines = extent(nest.kept) / 32 * (extent(nest.summed) * sum(read) + written)
+    return loop_seconds(setting.gpu, DIRECT, nest.size_bytes, lines, programs, len(fast), trips)
+
+
+def _warps(setting: Setting, lanes: int) -> tuple[tuple[str, int]]:
+    return (("num_warps", lanes // max(32, setting.gpu.wave)),)
 
 
 def _results_per_lane(nest: Nest, points: int, depth: int) -> int:
@@ -158,8 +173,8 @@ def _transposing(nest: Nest) -> Groups | None:
     return best
 
 
-def _transposing_tile(groups: Groups, item_bytes: int, inputs: int) -> tuple[int, int]:
-    area = 1024 if item_bytes > 8 or inputs > 1 else 2048
+def _transposing_tile(groups: Groups, nest: Nest, depth: int) -> tuple[int, int]:
+    area = 1024 if ITEM_BYTES[nest.source] > 8 or nest.inputs * depth > 1 else 2048
     block_n = min(32, power_of_two(extent(groups[N])))
     block_m = min(area // block_n, power_of_two(extent(groups[M])))
     return block_m, min(area // block_m, power_of_two(extent(groups[N])))
@@ -222,7 +237,7 @@ def _reduce(setting: Setting, nest: Nest) -> list[Task]:
         block_n=block_k,
     )
     scalars = slice_scalars(workers, splits, slice_blocks, points // tensors[-1].vector)
-    sizes, options = {M: block_m, K: block_k}, (("num_warps", max(1, 128 // gpu.wave)),)
+    sizes, options = {M: block_m, K: block_k}, _warps(setting, _LANES)
     programs = workers * splits
     task = Task("reduce", spec, nest.buffers, groups, seconds, programs, sizes, scalars, options)
     return [task, *after]

@@ -55,11 +55,13 @@ class Schedule:
 
     launches: tuple[Launch, ...]
     plan: NDArray[np.integer[Any]]
+    dtype: str
+    arena_slot: int
     arena_bytes: int
 
 
 def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule:
-    """Run independent tasks of one variant in one launch, and chains of tiny ones in one program."""
+    """Put independent tasks of one variant in one launch, and tiny chains in one program."""
     levels = _join_tiny_levels(_levels(tasks, setting.buffer_bytes))
     places, arena_bytes = _places(levels, setting.buffer_bytes, operands)
     indirect = setting.many_steps and len(tasks) >= _GRAPH_LAUNCHES
@@ -77,7 +79,8 @@ def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule
             members = tuple([task for chain in chains for task in chain])
             where = tuple([places[buffer] for buffer in members[0].buffers])
             launches.append(Launch(variant, programs, start, len(chains) > 1, where, members))
-    return Schedule(tuple(launches), writer.finish(np.int64 if wide else np.int32), arena_bytes)
+    plan = writer.finish(np.int64 if wide else np.int32)
+    return Schedule(tuple(launches), plan, setting.dtype, operands + 1, arena_bytes)
 
 
 def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list[Task]]:
@@ -98,7 +101,7 @@ def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list
 
 
 def _join_tiny_levels(levels: list[list[Task]]) -> list[list[list[Task]]]:
-    """Levels of chains. A level of one-program tasks joins the one before if each extends a chain."""
+    """Levels of chains. A level of one-program tasks joins the last if each extends a chain."""
     joined: list[list[list[Task]]] = []
     for level in levels:
         writers = {x.buffers[-1]: chain for last in joined[-1:] for chain in last for x in chain}

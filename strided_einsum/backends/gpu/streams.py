@@ -45,7 +45,7 @@ class Streams:
         with _CAPTURE_LOCK, torch.inference_mode(False):
             graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(priority=-1)
             with torch.cuda.stream(side):
-                graph.capture_begin(capture_error_mode="thread_local")
+                graph.capture_begin(capture_error_mode="relaxed")
                 try:
                     launch(*arguments, side.cuda_stream)
                 finally:

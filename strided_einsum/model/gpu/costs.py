@@ -22,7 +22,6 @@ Values = Any
 class Constants(NamedTuple):
     """In cycles, unless they are ratios. Fitted on an H100 by `benches/gpu_fit.py`."""
 
-    # CONSTANTS
     wgmma: float = 0.804  # cycles taken per cycle at the peak rate, by kind of instruction
     mma: float = 3.57
     double: float = 1.25
@@ -62,7 +61,6 @@ class Constants(NamedTuple):
     add_launch: float = 2390.0  # of the kernel that adds the slices
     add_sector: float = 2.53
     add_slice: float = 71.6
-    # END
 
 
 CONSTANTS = Constants()

@@ -128,11 +128,7 @@ def _shapes(
         m, n, k = tile[:3]
         if tile.descriptors and not (a.plain and b.plain):
             continue
-        if (
-            common
-            and (m, n, k // least_k) not in _COMMON
-            and (m, n, k) != (16, 16, least_k * (ITEM_BYTES[dtype] == 16))
-        ):
+        if common and (m, n, k // least_k) not in _COMMON:
             continue
         shape = shape_of(gpu, like, tile)
         if shape.occupancy or not rows:  # the smallest tile runs anywhere, if need be by spilling

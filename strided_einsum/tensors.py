@@ -3,7 +3,7 @@
 | The call | Its route |
 |---|---|
 | Bare tensors, no gradient | The planned `Call`, as for NumPy arrays |
-| Bare tensors that require gradients | Compiled passes in one autograd node: `autograd.taped` |
+| Bare tensors that require gradients | Compiled passes in one autograd node: `autograd.recorded` |
 | Transforms, forward mode, tracers, subclasses | Pairwise products: `autograd.stepwise` |
 | Under `torch.compile` | A custom operator: `dynamo` |
 """
@@ -14,8 +14,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
-from functools import partial
 from operator import is_
 from typing import Any
 
@@ -23,13 +21,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .autograd import modes
-from .autograd.passes import Passes
+from .autograd.recorded import recorded, replanned
 from .autograd.stepwise import Engine, evaluate
 from .autograd.stripped import evaluate_stripped
-from .autograd.taped import Einsum
-from .backends.array import ArrayRunner
 from .cache import CALLS, plan_call, scalar_key
-from .calls import Call, Signature
+from .calls import Call
 from .equation import Subscripts, parse
 from .libraries import library
 from .libraries.numpy import as_array
@@ -81,7 +77,7 @@ def contract(
     if is_grad_enabled() and any([x.requires_grad for x in everything]):
         if key is None or not _uniform(operands, options):
             return _compose(subscripts, operands, out, alpha, beta, options, _again)
-        call = _recorded(plan(subscripts, operands, options), operands, options)
+        call = recorded(plan(subscripts, operands, options), operands, engine_for(options))
     else:
         call = plan(subscripts, operands, options, out, alpha, beta)
         if out is not None:
@@ -144,28 +140,6 @@ def _remember(key: Hashable, operands: Sequence[Tensor], call: Any) -> None:
     _RECENT[key] = (modes.matcher(operands), weakref.ref(call)), *others
 
 
-class _Recorded:
-    """A call on bare tensors of its working dtype, which records the gradients of `wanted`."""
-
-    def __init__(
-        self, call: Call, operands: Sequence[Tensor], wanted: tuple[int, ...], engine: Engine
-    ) -> None:
-        self.run: Callable[[Sequence[Tensor]], Tensor]
-        on_arrays = isinstance(call.runner, ArrayRunner)
-        if call.is_view or (on_arrays and not call.tree.blocks):
-            self.run = call.run  # torch's own operations, which autograd sees
-        elif call.runner is None or not Passes.exist_for(call, engine.choice):
-            self.run = partial(evaluate, call.tree, engine=engine)
-        else:
-            passes = Passes(call, operands, wanted)
-            self.run = lambda tensors: Einsum.apply(passes, engine, *tensors)
-
-
-def _recorded(call: Call, operands: Sequence[Tensor], options: Options) -> _Recorded:
-    wanted = tuple([i for i, x in enumerate(operands) if x.requires_grad])
-    return call.derive(wanted, lambda: _Recorded(call, operands, wanted, engine_for(options)))
-
-
 def _uniform(operands: Sequence[Tensor], options: Options) -> bool:
     """Whether the kernels can read `operands` as they are."""
     dtype = operands[0].dtype
@@ -216,20 +190,11 @@ def _ordered(result: Tensor, call: Call) -> Tensor:
 def _again(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor:
     """Contract bare tensors along the tree of `call`."""
     inputs = [x.resolve_conj().resolve_neg() for x in inputs]
-    engine = options.get("engine", "auto")
-
-    def replan() -> Call:
-        was = call.signature
-        plain = replace(
-            was.options, dtype=None, engine=engine, order="K" if was.out else was.options.order
-        )
-        operands = list(map(_TORCH.describe, inputs))
-        return Call(Signature(_TORCH, was.device, was.network, operands, plain), call.tree)
-
-    planned = call.derive(engine, replan)
-    if any([x.requires_grad for x in inputs]):
-        return _recorded(planned, inputs, options).run(inputs)
-    return planned.run(inputs)
+    engine, order = engine_for(options), "K" if call.signature.out else call.signature.options.order
+    plain = call.derive(
+        engine.choice, lambda: replanned(call.signature, call.tree, inputs, engine, order)
+    )
+    return recorded(plain, inputs, engine).run(inputs)
 
 
 def _transformed(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Reverse mode in eager torch, on every route that a tensor can take."""
 
 import functools
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.operands import host, lattice, letters, make
 from support.oracle import near, verify
 
 import strided_einsum as se
+from strided_einsum.backends import workspace
 
 torch = pytest.importorskip("torch")
 
@@ -250,3 +252,34 @@ def test_second_derivatives_of_slices(rng):
     eq, shapes = CHAIN
     call = functools.partial(se.einsum, eq, sliced="ec", engine="compiled")
     assert torch.autograd.gradgradcheck(call, leaves(rng, shapes), fast_mode=True)
+
+
+def test_chain_whose_backward_pass_runs_in_parts(rng):
+    operands = leaves(rng, [(200, 200)] * 16)
+    eq = letters([(i, i + 1) for i in range(16)], [16, 0])
+    path = [(0, 1), *[(0, i) for i in range(14, 0, -1)]]
+    for _ in range(2):
+        got = se.einsum(eq, *operands, optimize=path, order="C")
+        assert got.is_contiguous()
+        same_gradients(got, functools.reduce(torch.matmul, operands).T, operands)
+
+
+def test_backward_pass_keeps_to_a_limit_in_bytes(rng):
+    """The forward pass fits unsliced, but its intermediates together take 40 MB."""
+    operands = leaves(rng, [(1 << 14, 32), *[(32, 32)] * 10, (32,)])
+    eq = letters([(99, 0), *[(i, i + 1) for i in range(10)], (10,)], [99])
+    path = [(0, 1), *[(0, i) for i in range(10, 0, -1)]]
+    call = lambda: se.einsum(eq, *operands, optimize=path, memory_limit="12MB")
+    same_gradients(call(), functools.reduce(torch.matmul, operands), operands)
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        loss = call().sum()
+    assert len(saved) == len(operands)
+    if DEVICE.type == "cpu":
+        workspace.release()
+        tracemalloc.start()  # it sees the workspace, which NumPy allocates
+        loss.backward()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert 1e6 < peak < 12e6 + (4 << 20)  # the workspace is aligned to a huge page

@@ -20,8 +20,8 @@ from ..planning.axes import c_strides
 from ..planning.lowering import label_strides
 from ..planning.slices import windows
 from ..program import Program
-from ..runners import halved
 from .adjoint import backward_program, choose_tape, forward_program
+from .memory import held_elements, sliced_further
 from .stepwise import window_of
 
 _TORCH = library("torch")
@@ -108,8 +108,12 @@ class Passes:
         self.tree, self._tape = call.tree, list[int]()
         if not alone and not self.tree.blocks:
             self._tape = choose_tape(self._program(()), wanted)
-        if len(operands) > 2:
+        if options.path.max_bytes is not None:
+            # The forward pass was sliced for its own peak, which may be no help here.
+            self.tree = replace(self.tree, blocks=())
             self._fit(options.path.max_bytes)
+        elif (free := self._free_bytes()) < math.inf:
+            self._fit(free)
         assert call.runner is not None
         self._forward: Callable[[Sequence[Tensor]], Tensor] = call.runner
         self.predicted_seconds = call.runner.predicted_seconds
@@ -128,7 +132,7 @@ class Passes:
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The result and the tape."""
-        if self.tree.blocks:  # slices may run in other threads, where grad mode is on
+        if self._job.tree.blocks:  # slices may run in other threads, where grad mode is on
             operands = [x.detach() for x in operands]
         tape = self._new_tape()[0] if self._tape else []
         return self._forward([*operands, *tape]).detach(), tape
@@ -197,34 +201,34 @@ class Passes:
         runner = self._backend.compile_program(backward.program, self._job)
         return _Sweep(runner, backward.values, backward.gradients)
 
-    def _fit(self, limit: float | None) -> None:
-        """Slice until the backward pass, which holds more than the forward, fits in memory."""
-        job, network = self._job, self.tree.network
-        item = ITEM_BYTES[job.dtype]
-        if limit is None:
-            if (
-                sum(self._program(self.tree.blocks).intermediates.values()) * item
-                < _SURELY_FREE_BYTES
-            ):
-                return
-            free = free_bytes(job.device) or math.inf
-            limit = _USABLE * (
-                free - item * sum([math.prod(self._layouts[i][0]) for i in self.wanted])
-            )
-        cotangent = job.result_strides or c_strides(network.result_shape)
-        while True:
-            program = self._program(self.tree.blocks)
-            tape = sum([program.intermediates[b] for b in self._tape]) * item
-            sweep = self._sweep(self.tree.blocks, self.wanted, cotangent)
-            needed = tape + sweep.runner.workspace_bytes
-            # The kernels' scratch is fixed: no slicing removes it.
-            if needed <= limit or sum(program.intermediates.values()) * item < limit / 4:
-                return
-            tighter = halved(replace(job, tree=self.tree), limit / needed).tree
-            if tighter.blocks == self.tree.blocks:
+    def _fit(self, limit_bytes: float) -> None:
+        """Slice until the backward pass needs no more than this, or little but fixed scratch."""
+        job, item = self._job, ITEM_BYTES[self._job.dtype]
+        cotangent = job.result_strides or c_strides(job.tree.network.result_shape)
+        room = limit_bytes / item
+        while held := held_elements(self.tree):
+            if held <= room:
+                program = self._program(self.tree.blocks)
+                tape = sum([program.intermediates[b] for b in self._tape]) * item
+                sweep = self._sweep(self.tree.blocks, self.wanted, cotangent)
+                needed = tape + sweep.runner.workspace_bytes
+                if needed <= limit_bytes or held * item < limit_bytes / 8:
+                    return
+                room = held * min(0.9, limit_bytes / needed)
+            tighter = sliced_further(self.tree, room)
+            if tighter is self.tree:
                 return
             self.tree, self._tape = tighter, []
             self._sweep.cache_clear()
+
+    def _free_bytes(self) -> float:
+        """The memory that the device can spare beside the gradients."""
+        item = ITEM_BYTES[self._job.dtype]
+        if held_elements(self.tree) * item < _SURELY_FREE_BYTES:
+            return math.inf
+        gradients = item * sum([math.prod(self._layouts[i][0]) for i in self.wanted])
+        free = _USABLE * ((free_bytes(self._job.device) or math.inf) - gradients)
+        return max(free, _SURELY_FREE_BYTES)
 
 
 def _run(

@@ -27,7 +27,7 @@ def build(job: Job, options: Options) -> tuple[Job, Runner]:
     runner = _runner(job, options)
     limit = options.path.max_bytes
     while limit is not None and runner.workspace_bytes > limit:
-        smaller = halved(job, limit / runner.workspace_bytes)
+        smaller = _halved(job, limit / runner.workspace_bytes)
         leaner = _runner(smaller, options)
         if leaner.workspace_bytes > max(limit, 0.95 * runner.workspace_bytes):
             break  # what is left is the kernels' fixed scratch
@@ -44,7 +44,7 @@ def _runner(job: Job, options: Options) -> Runner:
     return runner
 
 
-def halved(job: Job, ratio: float) -> Job:
+def _halved(job: Job, ratio: float) -> Job:
     """`job` with smaller slices: `ratio` times the peak, or twice as many if it has no peak."""
     costs = Costs(job.tree)
     peak = int(costs.peak * min(max(ratio, 0.5), 0.9))

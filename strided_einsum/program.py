@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -12,6 +13,9 @@ class View:
 
     buffer: int
     strides: Mapping[int, int]
+
+    def size(self, sizes: Sequence[int]) -> int:
+        return math.prod([sizes[label] for label in self.strides])
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...program import Program, View
 from .blocks import Machine, even_chunk
 
 #: The shortest run, in vectors, that cutting may leave in a tensor.
-_RUN_VECTORS = 8
+_RUN_VECTORS = 3
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Group:
     #: The inputs from outside that are too large to be read again for free, with their elements.
     reread: tuple[tuple[View, int], ...] = ()
     #: The points of each cut label in one block, and the cycles that the group saves.
-    chunks: Mapping[int, int] | None = None
+    chunks: Mapping[int, int] = field(default_factory=dict)
     gain: float = 0.0
 
 
@@ -49,7 +49,7 @@ def fuse_steps(machine: Machine, program: Program, threads: int) -> list[Group]:
     owner: dict[int, Group] = {}
     for i in {i for edge in edges for i in edge[1:]}:
         step = steps[i]
-        inputs = [(view, math.prod([sizes[c] for c in view.strides])) for view in step.inputs]
+        inputs = [(view, view.size(sizes)) for view in step.inputs]
         shared = dict(step.target.strides)
         for view, size in inputs:
             if size >= large:

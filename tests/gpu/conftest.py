@@ -2,4 +2,9 @@ import importlib.util
 
 # These tests run on the card that `EINSUM_DEVICE` names, or else in Triton's interpreter.
 if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
-    collect_ignore = ["test_gpu_kernels.py", "test_gpu_compile.py", "test_gpu_calls.py"]
+    collect_ignore = [
+        "test_gpu_kernels.py",
+        "test_gpu_compile.py",
+        "test_gpu_calls.py",
+        "test_gpu_gradients.py",
+    ]

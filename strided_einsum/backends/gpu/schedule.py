@@ -62,9 +62,11 @@ class Schedule:
 
 def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule:
     """Put independent tasks of one variant in one launch, and tiny chains in one program."""
-    levels = _join_tiny_levels(_levels(tasks, setting.buffer_bytes))
-    places, arena_bytes = _places(levels, setting.buffer_bytes, operands)
     indirect = setting.many_steps and len(tasks) >= _GRAPH_LAUNCHES
+    single = _levels(tasks, setting.buffer_bytes)
+    # A direct launch has one task's pointers as its arguments, so it cannot run a chain.
+    levels = _join_tiny_levels(single) if indirect else [[[x] for x in level] for level in single]
+    places, arena_bytes = _places(levels, setting.buffer_bytes, operands)
     wide = arena_bytes >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
     writer = PlanWriter(places)
     launches = []

@@ -24,7 +24,11 @@ MAX_THREADS = 256
 #: Words of the pool's memory. Those that different threads write are two cache lines apart.
 _LINE = 16
 _OPEN, _RECORD, _FRAME, _RUNNING, _QUIT = range(_LINE, _LINE + 5)
-_EPOCH, _INSIDE, _NEXT = 2 * _LINE, 3 * _LINE, 4 * _LINE
+_EPOCH = 2 * _LINE
+#: Each thread has a line with the next block of its range, and whether it is inside the loop.
+_NEXT, _INSIDE = 3 * _LINE, 3 * _LINE + 1
+#: The open loop's ticket is a multiple of this that grows with each loop, plus its thread count.
+_TICKETS = 2 * MAX_THREADS
 #: Words of a parallel op.
 _BLOCKS, _LOOP, _COUNT, _THREADS, _SHARE = range(1, 6)
 #: How many pauses an idle worker waits between two yields, and before it sleeps (about 0.3 ms).
@@ -94,7 +98,7 @@ def parallel(blocks: int, loop: Op, count: int, threads: int) -> Op:
     return Op([_parallel(), blocks, loop.address, count, min(threads, count), _share()], loop)
 
 
-def _atomic_load(f: Function, base: Value, word: int) -> Value:
+def _atomic_load(f: Function, base: Value, word: Value | int) -> Value:
     return f.emit("i64", f"load atomic i64, {f.pointer(base + word * WORD)} seq_cst, align 8")
 
 
@@ -119,31 +123,32 @@ def _parallel(f: Function) -> None:
         if alone:
             f.call_address(record[_BLOCKS], record[_LOOP], frame, f.word(0), count, frame[SCRATCH])
             continue
+        memory[_RECORD], memory[_FRAME] = record, frame
+        memory[_EPOCH] = ticket = memory[_EPOCH] + _TICKETS
         with f.loop(0, threads) as thread:
             memory[thread.index * _LINE + _NEXT] = thread.index * count // threads
-        memory[_RECORD], memory[_FRAME] = record, frame
-        memory[_EPOCH] = epoch = memory[_EPOCH] + 1
-        _atomic(f, "xchg", memory, _OPEN, epoch)
-        f.call_address(record[_SHARE], memory, f.word(0))
+        _atomic(f, "xchg", memory, _OPEN, ticket + threads)
+        f.call_address(record[_SHARE], memory, f.word(0), threads)
         _atomic(f, "xchg", memory, _OPEN, 0)
-        with f.loop(0, -1) as spin:
-            spin.stop = _atomic_load(f, memory, _INSIDE).compare("eq", 0)
-            cancelled(f, frame[STATE], frame[SCRATCH], clock)
-            _pause(f, spin.index)
+        with f.loop(0, threads) as thread, f.loop(0, -1) as spin:
+            spin.stop = _atomic_load(f, memory, thread.index * _LINE + _INSIDE).compare("eq", 0)
+            with f.when(spin.stop.op("xor", 1)):
+                cancelled(f, frame[STATE], frame[SCRATCH], clock)
+                _pause(f, spin.index)
 
 
-@jit.kernel(2)
+@jit.kernel(3)
 def _share(f: Function) -> None:
-    """`share(memory, number)`: one thread's part in the open loop."""
-    memory, number = f.arguments
+    """`share(memory, number, ranges)` empties that many threads' ranges, its own first."""
+    memory, number, ranges = f.arguments
     record, frame = memory[_RECORD], memory[_FRAME]
     count, threads, state = record[_COUNT], record[_THREADS], frame[STATE]
     scratch = frame[SCRATCH] + number * state[SCRATCH_BYTES]
-    with f.loop(number, number + threads) as turn:
+    with f.loop(number, number + ranges) as turn:
         owner = turn.index.op("urem", threads)
-        end = (owner + 1) * count // threads
-        with f.loop(0, -1) as attempt:
-            block = _atomic(f, "add", memory, owner * _LINE + _NEXT, 1)
+        end, counter = (owner + 1) * count // threads, owner * _LINE + _NEXT
+        with f.when(_atomic_load(f, memory, counter).compare("ult", end)), f.loop(0, -1) as attempt:
+            block = _atomic(f, "add", memory, counter, 1)
             attempt.stop = block.compare("uge", end) | state[CANCELLED].compare("ne", 0)
             with f.when(attempt.stop.op("xor", 1)):
                 f.call_address(record[_BLOCKS], record[_LOOP], frame, block, block + 1, scratch)
@@ -151,22 +156,24 @@ def _share(f: Function) -> None:
 
 @jit.kernel(2)
 def _worker(f: Function) -> None:
-    """`worker(memory, number)` joins every loop that opens, until none has for a while."""
+    """`worker(memory, number)` joins every loop that wants it, until none has for a while."""
     memory, number = f.arguments
+    inside = number * _LINE + _INSIDE
     with f.loop(0, -1, 1, [f.word(0), f.word(0)]) as spin:
         seen, idle = spin.carried
-        epoch = _atomic_load(f, memory, _OPEN)
-        fresh = epoch.compare("ugt", seen)
-        with f.when(fresh):
-            # Announce, then look again: the caller closes the loop before it counts who is inside.
-            _atomic(f, "add", memory, _INSIDE, 1)
-            with f.when(_atomic_load(f, memory, _OPEN).compare("eq", epoch)):
+        ticket = _atomic_load(f, memory, _OPEN)
+        threads, fresh = ticket.op("and", _TICKETS - 1), ticket.compare("ugt", seen)
+        with f.when(fresh.op("and", number.compare("ult", threads))):
+            # Announce, then look again: the caller closes the loop before it looks who is inside.
+            _atomic(f, "xchg", memory, inside, 1)
+            with f.when(_atomic_load(f, memory, _OPEN).compare("eq", ticket)):
                 record = memory[_RECORD]
-                with f.when(number.compare("ult", record[_THREADS])):
-                    f.call_address(record[_SHARE], memory, number)
-            _atomic(f, "sub", memory, _INSIDE, 1)
+                # With one block each there is nothing to help with; the caller covers absentees.
+                ranges = f.select(record[_COUNT].compare("ugt", threads), threads, f.word(1))
+                f.call_address(record[_SHARE], memory, number, ranges)
+            _atomic(f, "xchg", memory, inside, 0)
         _pause(f, spin.index)
         wanted = _atomic_load(f, memory, _RUNNING).compare("ugt", number)
         idle = f.select(wanted, f.word(0), idle + 1)
-        spin.carried = [f.select(fresh, epoch, seen), idle]
+        spin.carried = [f.select(fresh, ticket, seen), idle]
         spin.stop = idle.compare("ugt", _PATIENCE) | _atomic_load(f, memory, _QUIT).compare("ne", 0)

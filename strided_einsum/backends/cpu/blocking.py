@@ -125,10 +125,10 @@ class Blocking:
         if self.streamed:
             # Only a thread's first block is waited for, so it should be one of several.
             share = max(self.sizes.values()) / (8 * self._threads)
-            budget = max(budget / 8, min(budget, share))
+            budget = max(budget / 4, min(budget, share))
         least = self._points(chunks, BATCH)
         side = min(max(m, n), 32, math.isqrt(machine.block // least) + 1)
-        kc = fill(K, self._longest_sum(), machine.block / (least * side))
+        kc = fill(K, self._longest_sum(), budget / (least * side))
         area, rows, columns = budget / least, m / shares[M], n / shares[N]
         if self.packs[C] or (C in self.streamed and k <= _TERMS * 3 // 8):
             # C's block has to stay in cache too.

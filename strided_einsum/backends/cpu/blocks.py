@@ -33,7 +33,7 @@ class Machine:
         #: The elements in a block that stays in L2 beside a few others.
         self.block = host().l2_bytes // 4 // self.item
         #: A tensor with more elements than this is in main memory, not in the last cache.
-        self.far = (16 << 20) // self.item
+        self.far = 64 * self.block
         self.scratch_bytes = QUEUE_BYTES
         #: The most threads that any op uses.
         self.threads = 1

@@ -27,6 +27,7 @@ def tile_shape(
             tall, wide = rows / down, columns / across
             products = tall * wide * parts
             loads = tall + wide * (tall if role == BATCH else parts if role == M else 1)
+            loads *= 2 if role == K else 1  # operands read in place are rarely aligned
             term = max(
                 products / 2 + (loads + 2 * tall) / 16, loads / 2 + 0.5, 4 if terms > 16 else 0
             )

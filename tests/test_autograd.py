@@ -283,3 +283,10 @@ def test_backward_pass_keeps_to_a_limit_in_bytes(rng):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert 1e6 < peak < 12e6 + (4 << 20)  # the workspace is aligned to a huge page
+
+
+def test_large_operand_with_a_label_of_its_own(rng):
+    """Its gradient is a broadcast of an intermediate that is large enough to be fused."""
+    operands = leaves(rng, [(200, 64, 17, 3), (64, 17)])
+    eq = "dabc,ab->d"
+    same_gradients(se.einsum(eq, *operands), torch.einsum(eq, *operands), operands)

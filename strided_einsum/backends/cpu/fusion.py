@@ -45,6 +45,7 @@ def fuse_steps(machine: Machine, program: Program, threads: int) -> list[Group]:
         for i, step in enumerate(steps)
         for view in step.inputs
         if program.intermediates.get(view.buffer, 0) >= large and readers[view.buffer] == 1
+        if all(view.strides.values())  # a broadcast has labels that the block would lack
     ]
     owner: dict[int, Group] = {}
     for i in {i for edge in edges for i in edge[1:]}:

@@ -64,6 +64,12 @@ def expected(equation, operands):
     want, slack, dtype = expect(equation, operands, dtype)
     if numpy_dtype(dtype) == np.float16:
         assume(np.all(~np.isfinite(slack) | (slack < 8)))  # no partial sum overflows
+    else:
+        # Drawn terms can all be equal, and then the roundings of a running sum do not cancel.
+        left, _, output = equation.partition("->")
+        axes = sorted(zip(left.replace(",", ""), (n for x in operands for n in x.shape)))
+        terms = math.prod(n for label, n in dict(axes).items() if label not in output)
+        slack = slack * (1 + min(terms, 4096) / 16)
     return want, slack, dtype
 
 

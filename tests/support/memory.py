@@ -43,14 +43,14 @@ def laid_out(values, layout):
     strides = [stride * dtype.itemsize for stride in layout.strides(values.shape)]
     reach = [max(n - 1, 0) * stride for n, stride in zip(values.shape, strides)]
     span = sum(map(abs, reach)) + dtype.itemsize
-    raw = _guarded(span + 2 * layout.misaligned, layout.guard_at_end)
+    raw = guarded(span + 2 * layout.misaligned, layout.guard_at_end)
     origin = layout.misaligned - sum(r for r in reach if r < 0)
     array = np.ndarray(values.shape, dtype, raw, origin, strides)
     array[...] = values
     return array, raw
 
 
-def _guarded(size, at_end):
+def guarded(size, at_end):
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)

@@ -1,0 +1,110 @@
+"""The CPU backend in a process of its own: the kernel cache, threads, signals and imports."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+CONTRACT = """
+import numpy as np, strided_einsum as se
+a = np.arange(210_000.0).reshape(70, 50, 60) % 7
+assert np.array_equal(se.einsum("abc,dcb->da", a, a.swapaxes(1, 2), threads=2),
+                      np.einsum("abc,dbc->da", a, a))
+"""
+
+
+def run(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path)
+    good = contents(tmp_path)
+    names = sorted(good)
+    for i, name in enumerate(names):
+        code = good[name]
+        damage = [b"", code[: len(code) // 2], code[:-200] + bytes(200), good[names[i - 1]]]
+        (tmp_path / name).write_bytes(damage[i % 4])
+    run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path)
+    assert contents(tmp_path) == good
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path / "file" / "cache")
+    assert contents(tmp_path) == {"file": b""}
+
+
+def test_another_processor_shares_no_code(tmp_path):
+    run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path)
+    first = contents(tmp_path)
+    run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path, STRIDED_EINSUM_DISABLE="avx fma f16c crc")
+    if os.uname().machine == "x86_64":
+        assert len(contents(tmp_path)) >= 2 * len(first) - 4
+    assert first.items() <= contents(tmp_path).items()
+
+
+def test_small_calls_load_no_compiler():
+    code = """
+    import sys, numpy as np, strided_einsum as se
+    a = np.ones((9, 9))
+    se.einsum("ab,bc,cd->da", a, a, a), se.tensordot(a, a, 1), se.permute(a)
+    print(sorted({"llvmlite", "numba", "torch", "triton", "joblib"} & sys.modules.keys()))
+    """
+    assert run(code) == "[]"
+
+
+@pytest.mark.parametrize("call, limit", [("threads=1", ""), ("", "1")])
+def test_one_thread_starts_no_other(call, limit):
+    code = f"""
+    import threading, numpy as np, strided_einsum as se
+    a = np.ones((600, 600))
+    assert se.einsum("ab,bc->ac", a, a, {call})[0, 0] == 600
+    print(threading.active_count())
+    """
+    assert run(code, **({"OMP_NUM_THREADS": limit} if limit else {})) == "1"
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_interrupt_ends_a_long_contraction(threads):
+    code = f"""
+    import signal, numpy as np, strided_einsum as se
+    a = np.broadcast_to(np.ones(1), (1000, 10**6))  # several minutes of arithmetic
+    b = np.broadcast_to(np.ones(1), (10**6, 10_000))
+    plan = se.plan("ab,bc->ac", a, b, threads={threads})
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    try:
+        plan(a, b)
+    except KeyboardInterrupt:
+        print(se.einsum("ab,bc->ac", a[:, :300], b[:300, :300], threads={threads}).mean())
+    """
+    assert run(code) == "300.0"
+
+
+def test_a_forked_child_gets_workers_of_its_own():
+    code = (
+        CONTRACT
+        + """
+import os, threading
+if os.fork() == 0:
+    right = np.array_equal(se.einsum("abc,dbc->da", a, a, threads=2), np.einsum("abc,dbc->da", a, a))
+    os._exit(threading.active_count() if right else 99)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    )
+    assert run(code) == "2"

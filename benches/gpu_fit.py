@@ -87,7 +87,9 @@ def fit(sample: Sample, start: Constants = CONSTANTS, rounds: int = 15) -> Const
         return np.concatenate([sample.residuals(constants(logs)), 0.04 * logs])
 
     zeros = np.zeros(len(start))
-    return constants(least_squares(residuals, zeros, loss="soft_l1", f_scale=0.04, max_nfev=rounds).x)
+    return constants(
+        least_squares(residuals, zeros, loss="soft_l1", f_scale=0.04, max_nfev=rounds).x
+    )
 
 
 def main() -> None:

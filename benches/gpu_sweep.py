@@ -77,7 +77,9 @@ def draw_shapes(dtype: str, count: int, seed: int) -> Iterator[Shape]:
                 "ragged": (1, extent(100, 6000), extent(100, 6000), extent(100, 6000)),
             }[kind]
         unit = rng.choice([8, 64, 128])
-        rounded = [x | 1 if kind == "ragged" else x - x % (unit if x > 4 * unit else 8) for x in sizes[1:]]
+        rounded = [
+            x | 1 if kind == "ragged" else x - x % (unit if x > 4 * unit else 8) for x in sizes[1:]
+        ]
         layout = "NN" if kind == "ragged" else rng.choice(["NN", "NT"])
         yield Shape(kind, dtype, int(sizes[0]), *map(int, rounded), layout)
 
@@ -133,7 +135,9 @@ class Stopwatch:
         self._module = torch.get_device_module(device)
         self._plug = torch.empty(1 << 28, dtype=torch.int32, device=device)
 
-    def seconds(self, calls: Sequence[Callable[[], Any]], estimate: float, rounds: int) -> list[float]:
+    def seconds(
+        self, calls: Sequence[Callable[[], Any]], estimate: float, rounds: int
+    ) -> list[float]:
         """Each call's median over `rounds`. `estimate` sets how many calls are timed together."""
         repeats = max(1, min(8, int(200e-6 / estimate)))
         events = []
@@ -167,7 +171,11 @@ def measure(shape: Shape, sweep: Sweep, device: torch.device, watch: Stopwatch) 
     estimate = choose(sweep.problem, find_gpu(str(device))).predicted_seconds
     times = dict(zip(calls, watch.seconds(list(calls.values()), estimate, 1)))
     finalists = list({*sorted(times, key=times.__getitem__)[:5], sweep.pick})
-    vendor = partial(torch.bmm, a, b, out=c) if shape.batch > 1 else partial(torch.mm, a[0], b[0], out=c[0])
+    vendor = (
+        partial(torch.bmm, a, b, out=c)
+        if shape.batch > 1
+        else partial(torch.mm, a[0], b[0], out=c[0])
+    )
     *again, theirs = watch.seconds([*[calls[key] for key in finalists], vendor], estimate, 5)
     times.update(zip(finalists, again))
     return {

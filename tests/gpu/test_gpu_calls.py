@@ -115,7 +115,10 @@ def test_graph_made_in_inference_mode():
 
 
 @cases("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64], ids=str)
-@cases("sizes", [(300, 200, 24), (1024, 1024, 1024), (64, 48, 100_000), (1, 1, 3_000_000), (999, 1, 4001)])
+@cases(
+    "sizes",
+    [(300, 200, 24), (1024, 1024, 1024), (64, 48, 100_000), (1, 1, 3_000_000), (999, 1, 4001)],
+)
 @cases("offset", [0, 1])
 def test_as_exact_as_torch_and_repeatable(dtype, sizes, offset):
     (m, n, k), generator = sizes, torch.Generator(DEVICE).manual_seed(0)

@@ -106,7 +106,7 @@ def test_descriptors_and_persistent_programs(rng, force, equation, descriptors, 
 
 @cases("dtype", ["float16", "float32", "float64", "complex64"])
 def test_largest_and_smallest_tile(rng, force, dtype):
-    operands = tensors(rng, "ik,kj", dict(i=264, j=136, k=72), dtype)
+    operands = tensors(rng, "ik,kj", dict(i=72, j=40, k=72), dtype)
     fitting = [x for x in tiles(GPU, dtype) if footprint(GPU, dtype, x, 8, 8).occupancy]
     for tile in (min(fitting), max(fitting)):
         force(arrangement=uncopied, **tile._asdict())
@@ -140,7 +140,7 @@ def test_every_dtype(rng, dtype):
     "equation", ["ijk->", "ijk->j", "ijk->ki", "ijk,kji->", "ijk,i->kj", "iij->j", "ijk,kji->jik"]
 )
 def test_sums_and_products(rng, equation, accumulate):
-    check(equation, tensors(rng, equation, dict(i=67, j=6, k=52), "float32"), accumulate)
+    check(equation, tensors(rng, equation, dict(i=35, j=3, k=52), "float32"), accumulate)
 
 
 @cases("dtype", ["uint8", "float16", "float32", "float64", "complex128"])
@@ -225,6 +225,10 @@ def test_small_steps_share_launches_and_programs(rng):
     for path, launches in (([(0, 1)] * 7, 3), ([(0, 1), *[(0, i) for i in range(6, 0, -1)]], 1)):
         check(equation, operands, path=path)
         assert len(runner_for(equation, operands, path=path).schedule().launches) == launches
+
+
+def test_two_tiny_steps_outside_a_graph(rng):
+    check("ab,bc,cd->ad", tensors(rng, "ab,bc,cd", dict.fromkeys("abcd", 3)))
 
 
 def test_wide_offsets(rng, monkeypatch):

@@ -115,7 +115,9 @@ class Loaded:
 
     def _direct(self, launch: Launch) -> _Call:
         if launch.variant.kernel == "vendor":
-            return _vendor_call(launch, getattr(torch, self._schedule.dtype), self._schedule.arena_slot)
+            return _vendor_call(
+                launch, getattr(torch, self._schedule.dtype), self._schedule.arena_slot
+            )
         run, plan = self._launchers[launch.variant], self._plan.data_ptr()
         programs, start, places = launch.programs, launch.start, launch.places
 

@@ -63,9 +63,7 @@ class Schedule:
 def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule:
     """Put independent tasks of one variant in one launch, and tiny chains in one program."""
     indirect = setting.many_steps and len(tasks) >= _GRAPH_LAUNCHES
-    single = _levels(tasks, setting.buffer_bytes)
-    # A direct launch has one task's pointers as its arguments, so it cannot run a chain.
-    levels = _join_tiny_levels(single) if indirect else [[[x] for x in level] for level in single]
+    levels = _as_chains(_levels(tasks, setting.buffer_bytes), join=indirect)
     places, arena_bytes = _places(levels, setting.buffer_bytes, operands)
     wide = arena_bytes >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
     writer = PlanWriter(places)
@@ -102,13 +100,13 @@ def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list
     return levels
 
 
-def _join_tiny_levels(levels: list[list[Task]]) -> list[list[list[Task]]]:
-    """Levels of chains. A level of one-program tasks joins the last if each extends a chain."""
+def _as_chains(levels: list[list[Task]], join: bool) -> list[list[list[Task]]]:
+    """With `join`, a level of one-program tasks joins the one before if each extends a chain."""
     joined: list[list[list[Task]]] = []
     for level in levels:
         writers = {x.buffers[-1]: chain for last in joined[-1:] for chain in last for x in chain}
         feeds = [[writers[b] for b in {*task.buffers[:-1]} if b in writers] for task in level]
-        if all(
+        if join and all(
             len(chains) == 1
             and _is_link(task)
             and _is_link(chains[0][0])
@@ -152,7 +150,7 @@ def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Varian
     if task.kernel == "vendor" or any(tensor.described for tensor in spec.tensors):
         indirect = False
     # AMD's buffer loads need a pointer that is an argument, which is worth a launch of its own.
-    if gpu.vendor == "amd" and task.seconds > _SHORT_SECONDS:
+    if gpu.vendor == "amd" and task.seconds > _SHORT_SECONDS and not _is_link(task):
         indirect = False
     # A GEMM that starts early crowds its programs onto the units that happen to be free.
     overlapped = gpu.hopper and (task.kernel != "gemm" or task.seconds < _SHORT_SECONDS)

@@ -49,9 +49,7 @@ def _layout(job: Job) -> Layout:
             ):
                 batch_next[legs[a]] = batch_next[legs[b]] = batch
 
-    def layout(
-        inputs: tuple[View, ...], labels: list[int], reader: Reader
-    ) -> Sequence[int]:
+    def layout(inputs: tuple[View, ...], labels: list[int], reader: Reader) -> Sequence[int]:
         kept = frozenset(labels)
         slow = batch_next.get(kept, frozenset())
         a, b = inputs[0].strides.keys(), inputs[-1].strides.keys()
@@ -63,7 +61,9 @@ def _layout(job: Job) -> Layout:
             return labels
         runs = [_leading_run(labels, side, tree.network.sizes) for side in (a - b, b - a)]
         # Prefer a full run, then one that the next step does not sum, then the given order.
-        run = min(runs, key=lambda r: (size(r) < _RUN // 2, r[0] in reader.summed, labels.index(r[0])))
+        run = min(
+            runs, key=lambda r: (size(r) < _RUN // 2, r[0] in reader.summed, labels.index(r[0]))
+        )
         return run + [label for label in labels if label not in run]
 
     return layout

@@ -1,0 +1,124 @@
+"""Compile the launches of real jobs for a card that is not here, and print a line of JSON each.
+
+A process of its own, since the other tests put Triton in its interpreter.
+Usage: python compile_offline.py CARD
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import types
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from strided_einsum.backends import gpu as backend
+from strided_einsum.backends.gpu.binaries import WRITE_WORDS, compile_variant
+from strided_einsum.equation import parse
+from strided_einsum.job import Job
+from strided_einsum.model.gpu.hardware import GPUS
+from strided_einsum.model.gpu.tiles import Tile, arithmetic, footprint
+from strided_einsum.planning.axes import c_strides
+from strided_einsum.tree import Tree
+
+SQUARE = "ik,kj->ij", dict(i=4096, j=4096, k=4096)
+JOBS = {
+    **{f"square {x}": (*SQUARE, x) for x in ("float16", "float32", "float64", "complex64")},
+    "square complex128": ("ik,kj->ij", dict(i=1024, j=1024, k=1024), "complex128"),
+    "transposed": ("bki,bjk->bji", dict(b=8, i=1024, j=512, k=768), "bfloat16"),
+    "split": ("ik,jk->ij", dict(i=64, j=48, k=65536), "float16"),
+    "folded": ("aced,eb->dcba", dict(a=96, b=24, c=84, d=96, e=84), "float16"),
+    "gathered": ("akbl,kjl->jba", dict(a=96, b=200, j=128, k=24, l=32), "float16"),
+    "permutation": ("abcd->dbca", dict(a=91, b=85, c=77, d=99), "float32"),
+    "reduction": ("ik,k->i", dict(i=40, k=1 << 20), "int32"),
+    "network": ("ab,bc,cd,de,ef,fg->ag", dict(a=3, b=3, c=3, d=900, e=40, f=300, g=9), "float32"),
+    "large arena": ("ai,ik,kj->aj", dict(a=40000, i=64, k=16384, j=64), "float16"),
+}
+
+
+def launches(gpu, equation, sizes, dtype):
+    shapes = [[sizes[c] for c in term] for term in equation.partition("->")[0].split(",")]
+    network, count = parse(equation, shapes), len(shapes)
+    merges = tuple([(count + i - 1 if i else 0, i + 1) for i in range(count - 1)])
+    strides, result = tuple(map(c_strides, shapes)), c_strides(network.result_shape)
+    gemm = "triton" if "k" in equation and "j" in equation else "auto"
+    job = Job(Tree(network, merges), dtype, strides, result, library="torch", gemm=gemm)
+    return backend.compile_job(job, gpu).schedule().launches
+
+
+def amd_facts(kernel):
+    text = kernel.asm["amdgcn"]
+    return {
+        "matrix": bool(re.search(r"v_mfma|v_wmma", text)),
+        "buffer_loads": "buffer_load" in text,
+        "spills": int(re.search(r"\.vgpr_spill_count:\s+(\d+)", text)[1]),
+        "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1]),
+    }
+
+
+def nvidia_facts(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {
+        "matrix": bool(re.search(r"mma\.sync|wgmma", kernel.asm["ptx"])),
+        "block_loads": "cp.async.bulk.tensor" in kernel.asm["ptx"],
+        "spills": int(re.search(r"STACK:(\d+)", usage)[1]) // 4,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+    }
+
+
+def intel_facts(kernel):
+    return {"matrix": "matrix_mad" in kernel.asm["llir"], "spirv": bool(kernel.asm["spv"])}
+
+
+def intel_target():
+    """Intel's compiler builds a helper against SYCL only to name the architecture."""
+    from triton.backends import backends
+
+    helper = types.SimpleNamespace(parse_device_arch=lambda arch: "")
+    backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *a, **k: (
+        helper
+    )
+    features = ("has_subgroup_matrix_multiply_accumulate", "has_subgroup_2d_block_io")
+    return GPUTarget("xpu", {"sub_group_sizes": [16, 32], **dict.fromkeys(features, True)}, 32)
+
+
+def transposes(kernel):
+    return "convert_layout" in kernel.asm["ttgir"]
+
+
+def main(card):
+    gpu = GPUS[card]
+    if gpu.vendor == "intel":
+        target, facts = intel_target(), intel_facts
+    elif gpu.vendor == "amd":
+        target, facts = GPUTarget("hip", gpu.arch, gpu.wave), amd_facts
+    else:
+        target, facts = GPUTarget("cuda", int(gpu.arch[3:]), 32), nvidia_facts
+    compile_variant(WRITE_WORDS, target)
+    for name, (equation, sizes, dtype) in JOBS.items():
+        for variant in dict.fromkeys(x.variant for x in launches(gpu, equation, sizes, dtype)):
+            spec, kernel = variant.spec, compile_variant(variant, target)
+            row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}
+            row |= facts(kernel) | {
+                "shared": kernel.metadata.shared,
+                "transposes": transposes(kernel),
+            }
+            if variant.kernel == "gemm":
+                options, (a, b, _) = dict(variant.options), spec.tensors
+                sizes = spec.block_m, spec.block_n, spec.block_k
+                shape = options["num_warps"], options["num_stages"], spec.math
+                tile = Tile(*sizes, *shape, a.described, spec.persistent)
+                row["tile"] = tile
+                row["model"] = footprint(gpu, dtype, tile, a.vector, b.vector)._asdict()
+                row["model_matrix"] = arithmetic(gpu, dtype, tile.math)[1]
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

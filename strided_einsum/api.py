@@ -193,12 +193,10 @@ def permute(
         return trace(permute, a, axes, out=out, threads=threads)
     order = _permutation(a, axes)
     if out is None:
-        shape = [np.shape(a)[axis] for axis in order]
         if hasattr(a, "new_empty"):
-            out = _tensors().new_like(a, shape)
-        else:
-            a = as_array(a, "a")
-            out = np.empty(shape, a.dtype)
+            return _tensors().permuted(a, order, threads)
+        a = as_array(a, "a")
+        out = np.empty([a.shape[axis] for axis in order], a.dtype)
     source, target = a, out
     if isinstance(a, np.ndarray) and isinstance(out, np.ndarray) and a.dtype == out.dtype:
         if a.itemsize and not a.dtype.hasobject and (a.dtype.char in "gG" or not _numeric(a.dtype)):

@@ -133,10 +133,15 @@ def _emit(call: Call, operands: Sequence[Tensor], options: tensors.Options) -> T
 
 _read = lru_cache(maxsize=256)(ast.literal_eval)
 
-torch.library.define("strided_einsum::contract", "(str spec, Tensor[] operands) -> Tensor")
+# A first call allocates its plan on the device, which Inductor's CUDA graphs take for a leak.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+torch.library.define(
+    "strided_einsum::contract", "(str spec, Tensor[] operands) -> Tensor", tags=_TAGS
+)
 torch.library.define(
     "strided_einsum::gradients",
     "(str spec, Tensor[] operands, Tensor cotangent, int[] wanted) -> Tensor[]",
+    tags=_TAGS,
 )
 
 

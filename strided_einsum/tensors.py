@@ -115,11 +115,15 @@ def plan(
     return plan_call(key, _TORCH, devices[0], subscripts, operands, out, alpha, beta, options)
 
 
-def new_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """An empty C-order tensor that can take a copy of `tensor`, under any transform."""
-    if modes.bare([tensor]):
-        return _TORCH.empty(shape, c_strides(shape), tensor.dtype, str(tensor.device))
-    return tensor.new_empty(shape)
+def permuted(tensor: Tensor, order: Sequence[int], threads: int | None) -> Any:
+    """`permute` without `out`: always a new tensor."""
+    subscripts, view = ((tuple(range(len(order))),), tuple(order)), tensor.permute(tuple(order))
+    if modes.bare([tensor]) and not (tensor.requires_grad and is_grad_enabled()):
+        out = _TORCH.empty(view.shape, c_strides(view.shape), view.dtype, str(view.device))
+        return contract(subscripts, [tensor], out, 1, 0, {"threads": threads})
+    if view.is_contiguous():
+        return view.clone()
+    return contract(subscripts, [tensor], None, 1, 0, {"threads": threads, "order": "C"})
 
 
 def engine_for(options: Options) -> Engine:
@@ -174,6 +178,8 @@ def _compose(
     if alpha != 1:
         result = result * alpha
     if out is not None:
+        if not call.tree.merges:  # the result may be a view of `out` itself
+            result = result.clone()
         return out.copy_(result + beta * out if beta != 0 else result)
     return _ordered(result.to(dtype), call)
 

@@ -123,6 +123,12 @@ def test_beta_passes_gradient_to_what_out_held(rng, engine):
     same_gradients(got, (a @ b).detach() + 3 * c, [c])
 
 
+def test_transpose_onto_itself(rng):
+    (a,) = leaves(rng, [(4, 4)])
+    x = a * 1
+    same_gradients(se.einsum("ab->ba", x, out=x), a.T, [a])
+
+
 def test_out_that_autograd_saved_is_caught(rng):
     a, b, c = make(rng, "torch", [(3, 3)] * 3)
     loss = (a.requires_grad_() * c).sum()

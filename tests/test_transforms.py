@@ -257,6 +257,16 @@ def test_dual_tensors_reach_a_compiled_function(rng, compiler):
     near(dual(call)(x), host(dual(lambda x: x @ x)(x)), x)
 
 
+def test_compile_under_autocast(rng, compiler):
+    a, b = operands = leaves(rng, [(8, 8), (8, 8)], "f4")
+    call = compiler(lambda a, b: compiled("ab,bc->ac", a, b), backend="aot_eager", fullgraph=True)
+    with torch.autocast(DEVICE.type, dtype=torch.bfloat16):
+        got, want = call(a, b), a @ b
+    near(got, host(want), want, rtol=0.03)
+    for x, y in zip(*[torch.autograd.grad(r.sum(), operands) for r in (got, want)]):
+        near(x, host(y), y, rtol=0.03)
+
+
 def test_compile_runs_other_calls_outside_the_graph(rng, compiler):
     import opt_einsum
 

@@ -25,7 +25,7 @@ from .memory import held_elements, sliced_further
 from .stepwise import window_of
 
 _TORCH = library("torch")
-#: Tensors under this size share one allocation, which is then conjugated in one call.
+#: Tensors under this size may share one allocation.
 _SHARED_BYTES = 1 << 14
 #: Without a limit, the passes may fill this share of free memory, which small ones do not ask for.
 _USABLE, _SURELY_FREE_BYTES = 0.9, 64 << 20
@@ -101,8 +101,9 @@ class Passes:
         self._diagonal = {i for i, t in enumerate(job.tree.network.inputs) if len(set(t)) < len(t)}
         self._program = lru_cache(None)(self._lower)
         self._sweep = lru_cache(64)(self._compile_sweep)
+        share = call.work_dtype.is_complex and not alone  # to be conjugated in one call
         self._allocator = lru_cache(8)(
-            lambda ids: _Allocator([self._layouts[i] for i in ids], job, not alone)
+            lambda asked: _Allocator([self._layouts[i] for i in asked], job, share)
         )
 
         self.tree, self._tape = call.tree, list[int]()

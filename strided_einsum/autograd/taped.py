@@ -13,8 +13,8 @@ from .passes import Passes
 from .pullback import pullback
 from .stepwise import Engine, evaluate_flat
 
-#: What it may cost to ask autograd whether it needs one operand's gradient.
-_ASKING_SECONDS = 30e-6
+#: Asking autograd whether it needs a gradient can take 8 µs, so it takes this much work for each.
+_ASKING_SECONDS = 100e-6
 
 
 class Einsum(torch.autograd.Function):

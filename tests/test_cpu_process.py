@@ -102,7 +102,8 @@ def test_a_forked_child_gets_workers_of_its_own():
         + """
 import os, threading
 if os.fork() == 0:
-    right = np.array_equal(se.einsum("abc,dbc->da", a, a, threads=2), np.einsum("abc,dbc->da", a, a))
+    got = se.einsum("abc,dbc->da", a, a, threads=2)
+    right = np.array_equal(got, np.einsum("abc,dbc->da", a, a))
     os._exit(threading.active_count() if right else 99)
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """

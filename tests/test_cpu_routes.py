@@ -13,12 +13,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from strided_einsum_kernels.cpu.host import host
 from support.memory import Layout, guarded, laid_out
 
 import strided_einsum as se
 from strided_einsum.backends import workspace
 from strided_einsum.backends.cpu import blocks, lookahead, steps, strategy
-from strided_einsum_kernels.cpu.host import host
 
 DTYPES = ["f8", "f8", "f4", "c8", "c16", "i8", "i4", "u2", "i1", "?"]
 FIRST, END = map(int, os.environ.get("EINSUM_ROUTE_SEEDS", "0:600").split(":"))

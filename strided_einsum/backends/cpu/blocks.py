@@ -58,8 +58,9 @@ class Machine:
         threads: int = 1,
         summed: bool = False,
         moves_last: Mapping[int, int] | None = None,
+        distance: Callable[[Axis], int] | None = None,
     ) -> Op:
-        """Visit the blocks with `chunks[i]` points of `axes[i]`, the nearest in memory first.
+        """Visit the blocks with `chunks[i]` points of `axes[i]`, the nearest by `distance` first.
 
         `body` is built once for each shape of block. With `summed` the blocks add to one result.
         `moves_last` overrides, by axis, how far the last tensor moves from block to block.
@@ -67,7 +68,7 @@ class Machine:
         cut = [i for i, axis in enumerate(axes) if chunks[i] < axis[0]]
         if not cut:
             return body(list(axes), refs)
-        cut.sort(key=lambda i: chunks[i] * nearest(axes[i]))
+        cut.sort(key=lambda i: chunks[i] * (distance or nearest)(axes[i]))
         cuts = []
         ragged: list[int] = []
         for i in cut:

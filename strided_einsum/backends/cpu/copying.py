@@ -42,7 +42,7 @@ def copy(machine: Machine, axes: Sequence[Axis], refs: list[Ref], threads: int) 
             return copy_out(machine, block, at, far, SOURCE)
         return _staged(machine, block, at, far)
 
-    return machine.loop(axes, chunks, refs, body, threads)
+    return machine.loop(axes, chunks, refs, body, threads, distance=lambda axis: abs(axis[SOURCE]))
 
 
 def _staged(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool) -> Op:

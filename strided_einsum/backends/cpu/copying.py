@@ -15,7 +15,7 @@ from strided_einsum_kernels.cpu.transpose import transpose
 
 from ...planning.axes import Axis, extent, fuse, offsets
 from .blocks import Machine, grow, nearest, vector_count, vector_width
-from .lookahead import scattered
+from .lookahead import pages
 
 SOURCE, TARGET = 1, 2
 #: The most rows of a tile: more would not fit in registers.
@@ -68,7 +68,7 @@ def copy_out(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool,
     if far and run_bytes >= _LONG_RUN_BYTES:
         others = sorted(fuse(axes, TARGET)[1:], key=lambda axis: abs(axis[walk]))
         runs = offsets(others, 2) * machine.item
-        if scattered(runs[:, TARGET - 1]):
+        if pages(runs[:, TARGET - 1]) > 1:  # one page of a new result is in cache, freshly cleared
             return stream(refs, run_bytes, runs)
     return copy_block(machine, axes, refs, walk)
 

@@ -29,7 +29,8 @@ def cache_lines(machine: Machine, blocks: Iterable[tuple[int, Sequence[Axis], bo
         if starts.size * run.size * LINE_BYTES > 3 * machine.block * machine.item:
             continue  # it would push the current block out of the cache
         lines = (starts + run).ravel()
-        if not written or (scattered(starts) and not _conflicting(machine, lines)):
+        # The pages of a new result are in cache, freshly cleared, if a block touches only a few.
+        if not written or (pages(starts) > 8 and not _conflicting(machine, lines)):
             tables.append(lines & ~3 | number)
     return np.concatenate(tables)
 
@@ -40,6 +41,6 @@ def _conflicting(machine: Machine, lines: Table) -> bool:
     return bool(np.bincount(lines // LINE_BYTES % sets).max() > 12)
 
 
-def scattered(byte_offsets: Table) -> bool:
-    """Whether these lie on many pages. One page of a new result is in cache, freshly cleared."""
-    return int(np.count_nonzero(np.diff(byte_offsets.ravel() >> _HUGE_PAGE_BITS))) >= 8
+def pages(byte_offsets: Table) -> int:
+    """How often a walk over these offsets enters a huge page."""
+    return 1 + int(np.count_nonzero(np.diff(byte_offsets.ravel() >> _HUGE_PAGE_BITS)))

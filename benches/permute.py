@@ -1,6 +1,7 @@
 """Time `permute` beside a plain copy, its peers, and the simpler orders that it could walk in.
 
-With `--network`, time a whole contraction with each order used for its copies instead.
+With `--network`, time a whole contraction with each order used for its copies instead, both as it
+is planned and with intermediates in a fixed label order, which leaves far more to copy.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ import numpy as np
 import strided_einsum as se
 from strided_einsum.backends.cpu import contraction, copying, steps
 from strided_einsum.backends.cpu.blocks import grow
+from strided_einsum.backends.cpu.layout import Layouts
 from strided_einsum.planning.axes import extent, fuse
 
 from .harness.report import figure, table
@@ -129,8 +131,11 @@ def main() -> None:
     if args.network:
         instance = se.load_instance(args.network)
         call = partial(se.einsum, instance.equation, *instance.operands(0), optimize=instance.path)
-        times = own_times(call, args.threads)
-        print(table(["ms", *times], [[instance.name, *[figure(t, 1e-3) for t in times.values()]]]))
+        runs = {"planned layouts": own_times(call, args.threads)}
+        with patch.object(Layouts, "__call__", lambda self, inputs, labels, reader: sorted(labels)):
+            runs["labels in fixed order"] = own_times(call, args.threads)
+        rows = [[name, *[figure(t, 1e-3) for t in run.values()]] for name, run in runs.items()]
+        print(table(["ms", *runs["planned layouts"]], rows))
         return
 
     families: dict[str, list[dict[str, float]]] = {}

@@ -1,7 +1,7 @@
 """Time `permute` beside a plain copy, its peers, and the simpler orders that it could walk in.
 
 With `--network`, time a whole contraction with each order used for its copies instead, both as it
-is planned and with intermediates in a fixed label order, which leaves far more to copy.
+is planned and with intermediates in random layouts, which leaves far more to copy.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -85,6 +86,10 @@ def walking(tensor: int | None) -> Iterator[None]:
     se.release_memory()
 
 
+def shuffled(layouts: Layouts, inputs: Any, labels: list[int], reader: Any) -> list[int]:
+    return random.Random(sum(labels)).sample(labels, len(labels))
+
+
 def seconds(call: Callable[[], Any], budget: float = 0.06) -> float:
     time.sleep(0.02)  # lets another library's spinning threads go to sleep
     call()
@@ -132,8 +137,8 @@ def main() -> None:
         instance = se.load_instance(args.network)
         call = partial(se.einsum, instance.equation, *instance.operands(0), optimize=instance.path)
         runs = {"planned layouts": own_times(call, args.threads)}
-        with patch.object(Layouts, "__call__", lambda self, inputs, labels, reader: sorted(labels)):
-            runs["labels in fixed order"] = own_times(call, args.threads)
+        with patch.object(Layouts, "__call__", shuffled):
+            runs["random layouts"] = own_times(call, args.threads)
         rows = [[name, *[figure(t, 1e-3) for t in run.values()]] for name, run in runs.items()]
         print(table(["ms", *runs["planned layouts"]], rows))
         return

@@ -15,9 +15,9 @@ from .tile_shapes import tile_shape
 #: The most terms in a block: C is then touched rarely, and a panel of B still fits in L1.
 _TERMS = 256
 #: The longest run of lanes in a block, in vectors: each has an entry in a table.
-_LANE_VECTORS = 256
+_LANE_VECTORS = 1024
 #: How many separate streams a hardware prefetcher follows well.
-_STREAMS = 8
+_STREAMS = 16
 #: The most columns in a block, and how many L2-sized blocks a packed B may take in L3.
 _COLUMNS, _B_BLOCKS = 4096, 8
 #: Large steps give each thread a few tasks, so that one slow core does not hold up the others.
@@ -99,7 +99,7 @@ class Blocking:
         work = batch * (m * n * (k + 8) + 8 * k * (m + n)) // lanes
         wanted = threads * min(_TASKS_PER_THREAD, 1 + work // (threads * _TASK_VECTORS))
         # Cutting the lanes shortens every run, so a long sum is cut before they get short.
-        run = lanes * (_LANE_VECTORS // 4 if k > 16 * _TERMS and min(m, n) < 8 else self.height)
+        run = lanes * (_LANE_VECTORS // 16 if k > 16 * _TERMS and min(m, n) < 8 else self.height)
         shares = [min(wanted, max(1, batch // (run if self.role == BATCH else 1))), 1, 1]
         rows = m // (run if self.role == M else self.height)
         while math.prod(shares) < wanted:
@@ -168,7 +168,7 @@ class Blocking:
         apart = min([abs(self.axes[i][A]) for i in self.groups[K]], default=0) * machine.item
         unaided = not self.packs[A] and A not in self.streamed and self.sizes[A] > 4 * machine.block
         if unaided and apart >= 1024:
-            return _STREAMS * min(4, n)
+            return _STREAMS * min(2, n)
         return k if k <= _TERMS * 3 // 2 else _TERMS
 
     def _task(self, wanted: int) -> list[int]:

@@ -16,6 +16,8 @@ from .blocks import Machine, even_chunk
 
 #: The shortest run, in vectors, that cutting may leave in a tensor.
 _RUN_VECTORS = 3
+#: Longer groups save next to nothing more, and would make planning quadratic.
+_MOST_STEPS = 96
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def fuse_steps(machine: Machine, program: Program, threads: int) -> list[Group]:
         owner[i] = Group((i,), shared, (), tuple(x for x in inputs if x[1] > 256))
     for size, producer, consumer in sorted(edges, key=lambda edge: (-edge[0], edge[1])):
         first, second = owner[producer], owner[consumer]
+        if len(first.steps) + len(second.steps) > _MOST_STEPS:
+            continue
         merged = _merge(machine, program, first, second, size, threads)
         if merged is not None and merged.gain > first.gain + second.gain:
             owner.update(dict.fromkeys(merged.steps, merged))

@@ -59,6 +59,8 @@ class Layouts:
             key=lambda order: (
                 self._writing_cycles(inputs, order)
                 + vectors * self._reading_cycles(order, labels, reader)
+                # Tensors in the given order agree with each other, so more steps can be fused.
+                - vectors * (order == tuple(labels))
             ),
         )
 

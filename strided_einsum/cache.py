@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from .backends.array import ArrayRunner
 from .calls import Call, Signature
 from .equation import Subscripts, parse
 from .job import Array
 from .libraries import Library
 from .options import Options
 
-#: The cache holds plans for this many operands in all, since a plan's size grows with its own.
-_CAPACITY = 8192
+#: The total weight of the plans that are kept. One unit is a few kilobytes.
+_CAPACITY = 16384
 
 #: Looked up directly by the front ends: a hit must cost no more than a dictionary access.
 CALLS: dict[Hashable, Call] = {}
@@ -48,12 +49,17 @@ def plan_call(
         None if beta == 0 else beta,
     )
     call = Call(signature)
-    _held += len(operands)
-    if _held > _CAPACITY:
+    if _held + _weight(call) > _CAPACITY:
         _evict(_CAPACITY * 3 // 4)
-        _held += len(operands)
+    _held += _weight(call)
     CALLS[key] = call
     return call
+
+
+def _weight(call: Call) -> int:
+    """A plan grows with its operands, and a compiled one holds offset tables too."""
+    compiled = call.runner is not None and not isinstance(call.runner, ArrayRunner)
+    return len(call.signature.operands) + 12 * compiled
 
 
 def _evict(room: int) -> None:
@@ -61,7 +67,7 @@ def _evict(room: int) -> None:
     global _held
     held = 0
     for key, call in reversed(list(CALLS.copy().items())):
-        held += len(call.signature.operands)
+        held += _weight(call)
         if held > room:
             CALLS.pop(key, None)
     _held = min(held, room)

@@ -9,7 +9,7 @@ import math
 
 from ...planning.axes import BATCH, K, M, N
 from .blocks import LINE_BYTES, Machine, even_chunk, grow, nearest
-from .strategy import A, B, C, Strategy, fills, repays_packing
+from .strategy import L3_BLOCKS, LONG_SUM, A, B, C, Strategy, fills, repays_packing
 from .tile_shapes import tile_shape
 
 #: The most terms in a block: C is then touched rarely, and a panel of B still fits in L1.
@@ -18,8 +18,7 @@ _TERMS = 256
 _LANE_VECTORS = 1024
 #: How many separate streams a hardware prefetcher follows well.
 _STREAMS = 16
-#: The most columns in a block, and how many L2-sized blocks a packed B may take in L3.
-_COLUMNS, _B_BLOCKS = 4096, 8
+_COLUMNS = 4096
 #: Large steps give each thread a few tasks, so that one slow core does not hold up the others.
 _TASKS_PER_THREAD, _TASK_VECTORS = 4, 400_000
 
@@ -56,6 +55,7 @@ class Blocking:
         )
         #: Whether each of A, B and C goes through scratch memory.
         self.packs = self._packs(strategy.scattered)
+        self._holds_c = self.packs[C] and k < LONG_SUM
         #: The tensors whose next block the kernel fetches, given enough arithmetic to hide that.
         self.streamed = [
             t for t, size in self.sizes.items() if size > max(cached, machine.block * (t == C))
@@ -130,14 +130,15 @@ class Blocking:
         side = min(max(m, n), 32, math.isqrt(machine.block // least) + 1)
         kc = fill(K, self._longest_sum(), budget / (least * side))
         area, rows, columns = budget / least, m / shares[M], n / shares[N]
-        if self.packs[C] or (C in self.streamed and k <= _TERMS * 3 // 8):
+        if self._holds_c or (C in self.streamed and k <= _TERMS * 3 // 8):
             # C's block has to stay in cache too.
             nc = fill(N, columns, max(32, math.sqrt(area) * 1.1))
             mc = fill(M, rows, area / kc, area / nc)
             nc = fill(N, columns, area / kc, area / mc)
         else:
             mc = fill(M, rows, area / kc)
-            nc = fill(N, columns, _COLUMNS, area / kc * (_B_BLOCKS if mc < m else 1))
+            widest = math.sqrt(area * L3_BLOCKS) if self.packs[C] else _COLUMNS
+            nc = fill(N, columns, widest, area / kc * (L3_BLOCKS if mc < m else 1))
         fill(BATCH, batch / shares[BATCH], budget / 2 / max(mc * kc, nc * kc, mc * nc))
         return chunks
 
@@ -178,8 +179,12 @@ class Blocking:
         counts, ones = [1] * len(blocks), [1] * len(blocks)
         tasks = self._points(blocks, BATCH) * self._points(blocks, N)
         rows = self._points(blocks, M)
-        if self.packs[B] and not self.packs[C]:
-            grow(counts, self.groups[M], blocks, steps, rows // -(-wanted // tasks), ones)
+        if self.packs[B] and not self._holds_c:
+            limit = rows // -(-wanted // tasks)
+            if self.packs[C]:
+                area = math.prod([self._points(self.block, role) for role in (BATCH, M, N)])
+                limit = min(limit, L3_BLOCKS * self._machine.block // area)
+            grow(counts, self.groups[M], blocks, steps, limit, ones)
         tasks *= -(-rows // self._points(counts, M))
         terms = self._points(blocks, K)
         if tasks < self._threads:

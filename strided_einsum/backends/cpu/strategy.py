@@ -16,6 +16,8 @@ from .blocks import Machine, vector_count
 from .tile_shapes import tile_shape
 
 A, B, C = 1, 2, 3
+#: How many L2-sized blocks a packed B may take in L3; and so may C, if its sum is this long.
+L3_BLOCKS, LONG_SUM = 8, 512
 
 _Tagged = tuple[Axis, int]
 
@@ -135,7 +137,8 @@ def _price(
     cycles = tiles[2] * (1 if rows < 4 else batch)
 
     # Blocks that must hold C, or lanes of both operands, are small: operands are packed again.
-    side = math.isqrt(machine.block // (min(length, 8 * machine.lanes) if role == BATCH else 1))
+    area = machine.block * (L3_BLOCKS if k >= LONG_SUM else 1)
+    side = math.isqrt(area // (min(length, 8 * machine.lanes) if role == BATCH else 1))
     tall = m * length if role == M else m
     copied = {
         a: batch * length * m * k * (-(-n // side) if scattered[C] or role == BATCH else 1),

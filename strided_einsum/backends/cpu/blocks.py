@@ -137,6 +137,11 @@ def grow(
     for i in members:
         unit = units[i] if chunks[i] >= units[i] else 1
         chunks[i] = even_chunk(extents[i], chunks[i], unit)
+    # Evening out several axes can leave room for one of them to be cut less.
+    for i in sorted(members, key=lambda i: chunks[i] * distances[i]):
+        if chunks[i] < extents[i] and 2 * math.prod([chunks[j] for j in members]) <= limit:
+            if 2 * chunks[i] >= extents[i] or chunks[i] > 1:
+                chunks[i] = even_chunk(extents[i], 2 * chunks[i], units[i])
 
 
 def even_chunk(extent: int, chunk: int, unit: int = 1) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +20,9 @@ from strided_einsum.model.gpu.tiles import Tile
 
 #: The constants that `shape_of` reads come first.
 _SHAPE_CONSTANTS = Constants._fields.index("read_sector")
+
+
+_RATIOS_TO_PEAK = ("wgmma", "mma", "double", "memory")
 
 
 class Timing(NamedTuple):
@@ -62,12 +66,21 @@ class Sample:
 
     def residuals(self, constants: Constants) -> np.ndarray:
         """Errors in log time. Ranking the fast candidates of one case matters most."""
-        errors = np.log(self.predicted(constants) / self.seconds)
+        predicted = self.predicted(constants)
+        errors = np.log(predicted / self.seconds)
         weights = (self.best[self.case] / self.seconds) ** 2
         totals = np.bincount(self.case, weights)
         means = np.bincount(self.case, weights * errors) / totals
         within = (errors - means[self.case]) * np.sqrt(weights / totals[self.case] + 0.002)
-        return np.concatenate([within, 0.4 * means])
+        return np.concatenate([within, 0.4 * means, 0.7 * np.sqrt(self._regrets(predicted) + 1e-3)])
+
+    def _regrets(self, predicted: np.ndarray) -> np.ndarray:
+        """For each case, the log time lost to a pick drawn among the near ties."""
+        least = np.full(len(self.best), np.inf)
+        np.minimum.at(least, self.case, predicted)
+        chances = (least[self.case] / predicted) ** 50
+        lost = np.log(self.seconds / self.best[self.case])
+        return np.bincount(self.case, chances * lost) / np.bincount(self.case, chances)
 
     def shares(self, constants: Constants) -> np.ndarray:
         """For each case, the best time over the time of the candidate that is predicted best."""
@@ -86,9 +99,15 @@ def fit(sample: Sample, start: Constants = CONSTANTS, rounds: int = 15) -> Const
     def residuals(logs: np.ndarray) -> np.ndarray:
         return np.concatenate([sample.residuals(constants(logs)), 0.04 * logs])
 
-    zeros = np.zeros(len(start))
+    # No unit may beat its data sheet.
+    floors = [
+        -math.log(x) if name in _RATIOS_TO_PEAK else -9 for name, x in start._asdict().items()
+    ]
+    first = np.maximum(0, np.array(floors) + 1e-3)
     return constants(
-        least_squares(residuals, zeros, loss="soft_l1", f_scale=0.04, max_nfev=rounds).x
+        least_squares(
+            residuals, first, bounds=(floors, 9), loss="soft_l1", f_scale=0.04, max_nfev=rounds
+        ).x
     )
 
 

@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import types
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -53,7 +52,7 @@ def amd_facts(kernel):
     return {
         "matrix": bool(re.search(r"v_mfma|v_wmma", text)),
         "buffer_loads": "buffer_load" in text,
-        "spills": int(re.search(r"\.vgpr_spill_count:\s+(\d+)", text)[1]),
+        "spills": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1]) // 4,
         "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1]),
     }
 
@@ -76,18 +75,6 @@ def intel_facts(kernel):
     return {"matrix": "matrix_mad" in kernel.asm["llir"], "spirv": bool(kernel.asm["spv"])}
 
 
-def intel_target():
-    """Intel's compiler builds a helper against SYCL only to name the architecture."""
-    from triton.backends import backends
-
-    helper = types.SimpleNamespace(parse_device_arch=lambda arch: "")
-    backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *a, **k: (
-        helper
-    )
-    features = ("has_subgroup_matrix_multiply_accumulate", "has_subgroup_2d_block_io")
-    return GPUTarget("xpu", {"sub_group_sizes": [16, 32], **dict.fromkeys(features, True)}, 32)
-
-
 def transposes(kernel):
     return "convert_layout" in kernel.asm["ttgir"]
 
@@ -95,13 +82,17 @@ def transposes(kernel):
 def main(card):
     gpu = GPUS[card]
     if gpu.vendor == "intel":
-        target, facts = intel_target(), intel_facts
+        import old_intel
+
+        target, facts = old_intel.target(), intel_facts
     elif gpu.vendor == "amd":
         target, facts = GPUTarget("hip", gpu.arch, gpu.wave), amd_facts
     else:
         target, facts = GPUTarget("cuda", int(gpu.arch[3:]), 32), nvidia_facts
     compile_variant(WRITE_WORDS, target)
     for name, (equation, sizes, dtype) in JOBS.items():
+        if gpu.vendor == "intel" and dtype in ("float64", "complex128"):
+            continue  # which this version cannot multiply
         for variant in dict.fromkeys(x.variant for x in launches(gpu, equation, sizes, dtype)):
             spec, kernel = variant.spec, compile_variant(variant, target)
             row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}

@@ -13,6 +13,7 @@ from ...model.gpu.loops import (
     LAUNCH_SECONDS,
     LINE_BYTES,
     SECTOR_BYTES,
+    copy_seconds,
     leading,
     runs,
     touched,
@@ -44,7 +45,7 @@ SIDES = ((M, K), (K, N), (M, N))
 _SUBSETS = [x for count in range(4) for x in itertools.combinations((A, B, C), count)]
 
 #: Launching one more kernel outside a graph, which the host must keep up with.
-_CALL_SECONDS = 4e-6
+_CALL_SECONDS = 9e-6
 
 
 class Copy(NamedTuple):
@@ -62,13 +63,12 @@ class Arrangement:
     copies: tuple[Copy, ...] = ()
 
     def copy_seconds(self, setting: Setting) -> float:
-        item = ITEM_BYTES[setting.dtype]
-        launch = LAUNCH_SECONDS + (0 if setting.many_steps else _CALL_SECONDS)
         seconds = 0.0
         for copy in self.copies:
-            # Lanes that move one odd element each are bound by their count, not by its bytes.
-            size = item if extent(copy.axes[:1]) % 2 == 0 else max(item, 3.3)
-            seconds += launch + 1.1 * traffic_seconds(setting.gpu, 2 * copy.elements * size)
+            odd = extent(copy.axes[:1]) % 2 == 1
+            own = copy_seconds(setting.gpu, copy.elements, ITEM_BYTES[setting.dtype], odd)
+            holds_up_gemm = copy.matrix != C and not setting.many_steps
+            seconds += max(own, _CALL_SECONDS * holds_up_gemm)
         return seconds
 
 

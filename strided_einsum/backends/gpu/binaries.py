@@ -25,6 +25,7 @@ WORDS = 32
 WRITE_WORDS = "write_words"
 
 _KERNELS = {"gemm": gemm.gemm, "direct": loops.direct, "reduce": loops.reduce}
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 _HASHING = threading.Lock()
 _LAUNCHERS: dict[tuple[Variant | str, torch.device], Launcher] = {}
 
@@ -35,7 +36,7 @@ def compile_variant(variant: Variant | str, target: Any) -> Any:
     if isinstance(variant, str):
         signature = {"target": "*i64", "words": ("i64",) * WORDS, "COUNT": "constexpr"}
         source = ASTSource(plan.write_words, signature, {"COUNT": WORDS})
-        return triton.compile(source, target=target, options={"num_warps": 1})
+        return triton.compile(source, target=target, options={"num_warps": 1, **_OPTIONS})
     spec = variant.spec
     attributes: dict[tuple[int, ...], list[list[Any]]] = {}
     if spec.indirect:
@@ -53,7 +54,7 @@ def compile_variant(variant: Variant | str, target: Any) -> Any:
         "buffers": tuple(pointers),
         "S": "constexpr",
     }
-    options = {**dict(variant.options), "enable_fp_fusion": True, "sanitize_overflow": False}
+    options = {**dict(variant.options), **_OPTIONS}
     if spec.overlapped:
         options["launch_pdl"] = True
     source = ASTSource(_KERNELS[variant.kernel], signature, {"S": spec}, attributes)

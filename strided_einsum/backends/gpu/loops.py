@@ -10,7 +10,7 @@ from strided_einsum_kernels.gpu import plan
 from strided_einsum_kernels.gpu.specs import Access, LoopSpec
 
 from ...job import ITEM_BYTES
-from ...model.gpu.loops import DIRECT, LINE_BYTES, REDUCE, loop_seconds
+from ...model.gpu.loops import DIRECT, LINE_BYTES, REDUCE, leading, loop_seconds
 from ...model.gpu.tiles import HALVES
 from ...planning.axes import Axis, extent, fuse
 from .groups import (
@@ -132,7 +132,8 @@ def _results_per_lane(nest: Nest, points: int, depth: int) -> int:
     if points < 1 << 19:
         return 1 if depth > 4 and points < 1 << 17 else 2
     words = 2 if depth >= 4 else 8 if depth == 1 and nest.inputs <= 2 else 4
-    return max(2, min(16, words * 8 // ITEM_BYTES[nest.source]))
+    most = 8 if points % 2 else 16  # odd extents allow no vectors, so each result has an address
+    return max(2, min(most, words * 8 // ITEM_BYTES[nest.source]))
 
 
 def _in_source_order(nest: Nest) -> list[Axis]:
@@ -174,8 +175,12 @@ def _transposing(nest: Nest) -> Groups | None:
 
 
 def _transposing_tile(groups: Groups, nest: Nest, depth: int) -> tuple[int, int]:
-    area = 1024 if ITEM_BYTES[nest.source] > 8 or nest.inputs * depth > 1 else 2048
-    block_n = min(32, power_of_two(extent(groups[N])))
+    item = ITEM_BYTES[nest.source]
+    area, height = 1024 if item > 8 or nest.inputs * depth > 1 else 2048, 32
+    if area == 2048 and groups[M][0][0] % 2 and extent(nest.kept) > 1 << 21:
+        # Unaligned rows end in parts of sectors, which cost more to write than to read.
+        area, height = (2048, 16) if item < 8 else (4096, 32)
+    block_n = min(height, power_of_two(extent(groups[N])))
     block_m = min(area // block_n, power_of_two(extent(groups[M])))
     return block_m, min(area // block_m, power_of_two(extent(groups[N])))
 
@@ -219,7 +224,11 @@ def _reduce(setting: Setting, nest: Nest) -> list[Task]:
     wanted = 1 if blocks <= 8 else max(min(8 * gpu.units // workers, blocks // 2), blocks >> 10, 1)
     slice_blocks = ceil_div(blocks, wanted)
     splits = ceil_div(blocks, slice_blocks)
-    lines = sum([nest.lines(groups[fast[i]], i) + 0.5 for i in range(nest.inputs)])
+    lanes = {
+        M: [*leading(groups[M], block_m), *groups[K]],
+        K: [*leading(groups[K], block_k), *groups[M]],
+    }
+    lines = sum([nest.lines(lanes[fast[i]], i) + 0.5 for i in range(nest.inputs)])
     requests = workers * blocks * area / 32 * lines
     seconds = loop_seconds(
         gpu, REDUCE, nest.size_bytes, requests, workers * splits, len(fast), slice_blocks + 1

@@ -9,7 +9,7 @@ from typing import Any
 from strided_einsum_kernels.gpu.specs import Access, GemmSpec, Spec
 
 from ...job import ITEM_BYTES
-from ...model.gpu.costs import fold_rows
+from ...model.gpu.costs import GROUP_ROWS, fold_rows
 from ...model.gpu.gemm import choose, least_seconds, vendor_seconds
 from ...model.gpu.hardware import Gpu
 from ...model.gpu.loops import LAUNCH_SECONDS
@@ -45,7 +45,7 @@ from .loops import add_slices, plan_loops, slice_scalars
 from .tasks import Nest, Setting, Task, total_seconds
 
 #: What a call of the vendor's GEMM through torch costs beyond one of our launches.
-_VENDOR_CALL_SECONDS = 10e-6
+_VENDOR_CALL_SECONDS = 18e-6
 
 
 def plan_gemm(setting: Setting, nest: Nest) -> list[Task]:
@@ -54,7 +54,7 @@ def plan_gemm(setting: Setting, nest: Nest) -> list[Task]:
     seconds = math.inf
     if setting.gemm != "vendor":
         seconds, arrangement, problem = best_arrangement(setting, groups)
-    if setting.gemm != "triton" and seconds > 2 * _VENDOR_CALL_SECONDS:
+    if setting.gemm != "triton" and seconds > _VENDOR_CALL_SECONDS:
         plain = plain_arrangement(setting, groups)
         theirs = vendor_seconds(describe(setting, plain), setting.gpu) + _VENDOR_CALL_SECONDS
         if theirs + plain.copy_seconds(setting) < seconds:
@@ -113,7 +113,7 @@ def gemm_tasks(
         block_k=tile.block_k,
         math=tile.math,
         fold=fold,
-        group_m=4 if gpu.vendor == "intel" else 8,
+        group_m=GROUP_ROWS,
         dies=gpu.dies,
         persistent=tile.persistent,
     )

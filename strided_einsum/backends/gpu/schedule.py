@@ -24,6 +24,9 @@ _GRAPH_LAUNCHES = 3
 #: A task that takes less than this is bound by its launch as much as by its work.
 _SHORT_SECONDS = 25e-6
 
+#: A GEMM that starts early crowds onto the units that are free, which costs a longer one more.
+_OVERLAP_SECONDS = 7e-6
+
 #: 32-bit offsets leave room for tiles that hang over an edge.
 _NARROW = (1 << 31) - (1 << 22)
 
@@ -152,8 +155,7 @@ def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Varian
     # AMD's buffer loads need a pointer that is an argument, which is worth a launch of its own.
     if gpu.vendor == "amd" and task.seconds > _SHORT_SECONDS and not _is_link(task):
         indirect = False
-    # A GEMM that starts early crowds its programs onto the units that happen to be free.
-    overlapped = gpu.hopper and (task.kernel != "gemm" or task.seconds < _SHORT_SECONDS)
+    overlapped = gpu.hopper and (task.kernel != "gemm" or task.seconds < _OVERLAP_SECONDS)
     index = tl.int64 if wide else tl.int32
     spec = replace(spec, indirect=indirect, index=index, overlapped=overlapped)
     small: tuple[bool, ...] = ()

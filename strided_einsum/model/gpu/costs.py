@@ -22,51 +22,63 @@ Values = Any
 class Constants(NamedTuple):
     """In cycles, unless they are ratios. Fitted on an H100 by `benches/gpu_fit.py`."""
 
-    wgmma: float = 0.804  # cycles taken per cycle at the peak rate, by kind of instruction
-    mma: float = 3.57
-    double: float = 1.25
-    fragment: float = 0.969  # per 128 bytes that matrix instructions read from shared memory
-    wgmma_fragment: float = 0.66
-    conflict: float = 1.51  # times that, for 8-byte elements that do not run along K
-    load: float = 4.07  # per load instruction of a warp
-    staged_load: float = 5.1  # the same, through registers
-    gather: float = 1.3  # times those, when K is looked up
-    read_sector: float = 0.383
-    read_line: float = 1.06
-    write_sector: float = 0.516
-    write_line: float = 0.298
-    write_partial: float = 1.08  # per sector that is written only in part
-    store: float = 4.69  # per store instruction of a warp
-    exchange: float = 3.16  # per 128 bytes of results passed between lanes
-    start: float = 31.2  # per warp of a program
-    program: float = 65.1  # per program
-    fill: float = 1.76  # the share of its loads that filling the pipeline costs
-    barrier: float = 165.0  # per block of K
-    solo: float = 1.0  # how much of a block's other work a lone program cannot hide
-    latency: float = 574.0  # of a load from L2
-    far_latency: float = 904.0  # more, from memory
-    ends: float = 326.0  # from a program's start to its first block, and its last to its end
-    persistent_ends: float = 438.0
-    persistent_write: float = 1.38  # the share of a tile's writing that the next cannot hide
-    describe: float = 5630.0  # making the descriptors
-    blend: float = 3.19  # the norm in which a unit's resources add up
-    crowd: float = 2.85  # the norm in which throughput and latency add up
-    bound: float = 2.43  # the norm in which the units' time and memory's add up
-    memory: float = 1.11  # time taken per time at the peak bandwidth
-    read_burst: float = 12.5  # bytes that a run costs memory beyond its own
-    write_burst: float = 15.3
-    reread: float = 0.883  # the share of the operands that each wave takes from memory again
-    cache: float = 0.382  # the share of L2 that keeps a GEMM's matrices between calls
-    launch: float = 3240.0
-    add_launch: float = 2390.0  # of the kernel that adds the slices
-    add_sector: float = 2.53
-    add_slice: float = 71.6
+    wgmma: float = 1.0  # cycles taken per cycle at the peak rate, by kind of instruction
+    mma: float = 6.11
+    double: float = 1.21
+    fragment: float = 0.757  # per 128 bytes that matrix instructions read from shared memory
+    wgmma_fragment: float = 0.453
+    conflict: float = 1.99  # times that, for 8-byte elements that do not run along K
+    widen: float = 2.26  # times that, for fragments that are widened to float64
+    load: float = 4.8  # per load instruction of a warp
+    staged_load: float = 6.06  # the same, through registers
+    gather: float = 1.73  # times those, when K is looked up
+    read_sector: float = 0.508
+    read_line: float = 0.688
+    read_partial: float = 0.899  # per sector that lanes read only in part
+    described_read: float = 0.982  # times the others, for a descriptor
+    hot: float = 2.86  # more, for reading a B so small that all units ask for the same lines
+    hot_bytes: float = 8370.0  # the size at which that has halved
+    write_sector: float = 0.159
+    write_line: float = 0.301
+    write_partial: float = 0.954  # per sector that is written only in part
+    store: float = 4.82  # per store instruction of a warp
+    exchange: float = 3.1  # per 128 bytes of results passed between lanes
+    start: float = 35.5  # per warp of a program
+    program: float = 22.6  # per program
+    fill: float = 1.32  # the share of its loads that filling the pipeline costs
+    barrier: float = 98.2  # per block of K
+    solo: float = 1.24  # how much of a block's other work a lone program cannot hide
+    latency: float = 632.0  # of a load from L2
+    far_latency: float = 1210.0  # more, from memory
+    ends: float = 228.0  # from a program's start to its first block, and its last to its end
+    persistent_ends: float = 227.0
+    persistent_write: float = 1.46  # the share of a tile's writing that the next cannot hide
+    describe: float = 6570.0  # making the descriptors
+    blend: float = 3.79  # the norm in which a unit's resources add up
+    crowd: float = 2.77  # the norm in which throughput and latency add up
+    bound: float = 3.43  # the norm in which the units' time and memory's add up
+    lone_bound: float = 2.54  # how much lower it is for programs that have a unit to themselves
+    memory: float = 1.01  # time taken per time at the peak bandwidth
+    read_burst: float = 29.8  # bytes that a run costs memory beyond its own
+    write_burst: float = 31.3
+    reread: float = 0.285  # the share of what L2 cannot keep that does come from memory again
+    cache: float = 0.361  # the share of L2 that keeps a GEMM's matrices between calls
+    launch: float = 3660.0
+    add_launch: float = 2670.0  # of the kernel that adds the slices
+    add_sector: float = 2.35
+    add_slice: float = 12.7
 
 
 CONSTANTS = Constants()
 
 #: Cycles taken per cycle at the peak rate, where no timings have been fitted.
 _MATRIX_UNITS, _VECTOR_UNITS = 1.15, 1.5
+
+#: The bandwidth of a cache behind L2, over that of memory.
+_LAST_LEVEL_SPEED = 1.5
+
+#: Row tiles that programs sweep together across the columns.
+GROUP_ROWS = 8
 
 
 class Shapes(NamedTuple):
@@ -118,6 +130,7 @@ def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants = CONSTANTS) -> Shap
     else:
         crossing = (p.a.transposed + (not p.b.transposed)) / 2 if item >= 8 else 0
         fragments = c.fragment * fragment_elements(p.dtype, tile) * c.conflict**crossing
+        fragments *= c.widen if tile.math == "float64" else 1
     loads, prefetched = 0.0, tile.num_stages - 1.0
     for rows, matrix in ((m, p.a), (n, p.b)) if not tile.descriptors else ():
         asynchronous = is_asynchronous(gpu, item * matrix.vector)
@@ -137,17 +150,24 @@ class Traffic(NamedTuple):
     bytes: Values  # of memory's bandwidth
 
 
-def traffic(matrix: Matrix, width: Values, item: Values, written: bool, c: Constants) -> Traffic:
+def traffic(
+    matrix: Matrix, width: Values, item: Values, described: Values, written: bool, c: Constants
+) -> Traffic:
     """The cost of a matrix whose tiles are `width` elements wide in its fast direction."""
     row = np.minimum(matrix.run, width) * item
     align = np.gcd(np.asarray(row, np.int64), matrix.align_bytes)
     sectors = (row + SECTOR_BYTES - np.minimum(align, SECTOR_BYTES)) / SECTOR_BYTES
     lines = (row + LINE_BYTES - align) / LINE_BYTES
+    partial = np.minimum(sectors, 2 * (sectors - row / SECTOR_BYTES))
     if written:
-        partial = np.minimum(sectors, 2 * (sectors - row / SECTOR_BYTES))
         cycles = c.write_sector * sectors + c.write_line * lines + c.write_partial * partial
     else:
         cycles = c.read_sector * sectors + c.read_line * lines
+        # Lanes that move less than 16 bytes go through L1, which keeps the rest of the sector.
+        bypasses = matrix.vector * item == 16
+        cycles = np.where(
+            described, c.described_read * cycles, cycles + c.read_partial * partial * bypasses
+        )
     burst = np.minimum((c.write_burst if written else c.read_burst) / row, 0.5)
     return Traffic(cycles * item / row, item * (matrix.waste + burst))
 
@@ -155,7 +175,7 @@ def traffic(matrix: Matrix, width: Values, item: Values, written: bool, c: Const
 class Costs(NamedTuple):
     """What each candidate costs, whatever the sizes."""
 
-    core: Values  # per block of K: matrix units, shared memory and issue, to the power `blend`
+    core: Values  # per block of K: matrix units, shared memory and issue
     read_a: Values  # per block of K
     read_b: Values
     serial: Values  # per block of K, for a program that has its unit to itself
@@ -168,20 +188,20 @@ class Costs(NamedTuple):
 def costs(s: Shapes, a: Matrix, b: Matrix, out: Matrix, item: Values, c: Constants) -> Costs:
     """Combine the candidates with the matrices' runs."""
     folded = s.fold > 1
-    read_a = traffic(a, np.where(folded, s.fold, np.where(a.transposed, s.m, s.k)), item, False, c)
-    read_b = traffic(b, np.where(b.transposed, s.k, s.n), item, False, c)
-    # Partial sums are dense, and are single precision at least.
-    split = s.split > 1
+    read_a = traffic(
+        a, np.where(folded, s.fold, np.where(a.transposed, s.m, s.k)), item, s.described, False, c
+    )
+    read_b = traffic(b, np.where(b.transposed, s.k, s.n), item, s.described, False, c)
     width = np.where(out.transposed, s.m / s.fold, s.n)
-    write = traffic(out, width, item, True, c)
-    size = np.where(split, np.maximum(item, 4), item)
-    write_cycles = np.where(split, c.write_sector * size / SECTOR_BYTES, write.cycles) * s.m * s.n
+    write = traffic(out, width, item, s.described, True, c)
+    size = item + 2 * (item == 2) * (s.split > 1)  # partial sums are single precision at least
+    write_cycles = write.cycles * size / item * s.m * s.n
     stores = c.store / (32 * out.vector) * (1 - s.described) + c.exchange * size / LINE_BYTES
     finish = stores * s.m * s.n + c.start * s.warps + c.program + c.fill * s.loads * s.prefetched
     hidden = np.where(s.persistent, c.persistent_write, 1)
     others = c.solo * (s.fragments + s.loads)
     return Costs(
-        s.maths**c.blend + (s.fragments + s.loads) ** c.blend,
+        _norm(s.fragments + s.loads, s.maths, c.blend),
         read_a.cycles * s.m * s.k,
         read_b.cycles * s.n * s.k,
         np.hypot(s.maths, others) * np.maximum(1, 4 / s.warps) + c.barrier,
@@ -193,12 +213,13 @@ def costs(s: Shapes, a: Matrix, b: Matrix, out: Matrix, item: Values, c: Constan
 
 
 class Prediction(NamedTuple):
-    """Cycles, but for `programs`."""
+    """Counts, and then cycles."""
 
-    total: Values
+    total: Values  # cycles
     programs: Values
-    blocks: Values  # of K, that the busiest unit works through
-    cache: Values
+    per_unit: Values  # programs on the busiest unit
+    blocks: Values  # of K, in a program
+    cache: Values  # per program, as is the next
     writing: Values
     latency: Values
     memory: Values
@@ -210,46 +231,73 @@ def predict(
 ) -> Prediction:
     """The time of each candidate for `sizes`: m, n, k, the batch, and the extent of the fold."""
     m, n, k, batch, fold = sizes
-    tiles_m = np.ceil(fold / s.fold) * np.ceil(m / fold * s.fold / s.m)
-    tiles_n = np.ceil(n / s.n)
+    exact_m, exact_n, exact_k = m / s.m, n / s.n, k / (s.k * s.split)
+    tiles_m = np.ceil(fold / s.fold) * np.ceil(exact_m * s.fold / fold)
+    tiles_n, blocks = np.ceil(exact_n), np.ceil(exact_k)
     programs = tiles_m * tiles_n * (batch * s.split)
-    blocks = np.ceil(k / (s.k * s.split))
     per_unit = np.ceil(programs / gpu.units)  # the last wave takes its time however empty it is
 
-    # Loads and stores past an edge are masked, and move nothing.
-    full_m, full_n = m / (tiles_m * s.m), n / (tiles_n * s.n)
-    cache = (x.read_a * full_m + x.read_b * full_n) * (k / (s.k * s.split))
+    # Loads and stores past an edge are masked, and move nothing. A small B that every unit reads
+    # lies in few of L2's slices, which then have to serve them all.
+    full_m, full_n = exact_m / tiles_m, exact_n / tiles_n
+    crowded = 1 + c.hot / (1 + batch * k * n * item / c.hot_bytes)
+    cache = (x.read_a * full_m + x.read_b * full_n * crowded) * exact_k
     writing = x.write * (full_m * full_n) + x.finish
-    work = (x.core * blocks**c.blend + (cache + writing) ** c.blend) ** (1 / c.blend)
+    work = _norm(x.core * blocks, cache + writing, c.blend)
 
-    # The further the matrices are from fitting the last cache, the more comes from memory.
-    capacity = c.cache * max(gpu.l2_bytes, gpu.last_level_bytes)
+    # Programs that share a unit hide each other's waits; a lone one pays for all of its own.
     size_bytes = batch * (m * k + k * n + m * n) * item
-    missed = np.clip(size_bytes / capacity - 1, 0, 1)
-    wait = c.latency + c.far_latency * missed * np.minimum(1, 2 / tiles_n)
+    missed = _clip(size_bytes / (c.cache * gpu.l2_bytes) - 1)
+    wait = c.latency + c.far_latency * missed / tiles_n
     alone = blocks * np.maximum(x.serial, wait / s.prefetched) + writing + x.ends
     latency = np.ceil(per_unit / s.occupancy) * np.maximum(alone - work, 0)
-    together = np.minimum(per_unit, s.occupancy)
-    busy = per_unit * work
-    hidden = (busy**c.crowd + (latency + busy / together) ** c.crowd) ** (1 / c.crowd)
-    units = np.where(together > 1, hidden, busy + latency)
+    together, busy = np.minimum(per_unit, s.occupancy), per_unit * work
+    units = np.where(together > 1, _norm(busy, latency + busy / together, c.crowd), busy + latency)
 
-    # Programs that run together share rows of A. B comes again for each such band, unless it stays.
-    bands = np.maximum(1, tiles_m * (c.reread / 8) * np.clip(k * n * item / capacity - 0.5, 0, 1))
-    moved = x.bytes[0] * (m * k) + x.bytes[1] * (k * n) * bands + x.bytes[2] * (m * n)
-    memory = moved * (batch * missed * c.memory * gpu.ghz * 1e9 / gpu.bytes_per_second)
+    memory: Values = 0 * units
+    if isinstance(missed, np.ndarray) or missed:
+        moved = _bytes_past_l2(gpu, sizes, item, tiles_m, tiles_n, together, s, x, c)
+        cached = 1 - _clip(size_bytes / max(1, gpu.last_level_bytes) - 0.5)
+        rate = gpu.bytes_per_second * (1 + cached * (_LAST_LEVEL_SPEED - 1))
+        memory = moved * (missed * c.memory * gpu.ghz * 1e9 / rate)
+        units = _norm(memory, units, 1 + (c.bound - 1) / (1 + c.lone_bound / s.occupancy))
 
-    partials = s.split * (batch * m * n * np.maximum(item, 4) / SECTOR_BYTES / gpu.units)
-    slices = (s.split > 1) * (c.add_launch + c.add_sector * partials + c.add_slice * s.split)
-    total = (units**c.bound + memory**c.bound) ** (1 / c.bound) + slices
-    total += c.launch + c.describe * s.persistent
-    return Prediction(
-        total,
-        programs,
-        per_unit * blocks,
-        per_unit * cache,
-        per_unit * writing,
-        latency,
-        memory,
-        slices,
-    )
+    partials = batch * m * n * (item + 2 * (item == 2)) / SECTOR_BYTES / gpu.units
+    slices = (s.split > 1) * (c.add_launch + (c.add_sector * partials + c.add_slice) * s.split)
+    total = units + slices + (c.launch + c.describe * s.persistent)
+    return Prediction(total, programs, per_unit, blocks, cache, writing, latency, memory, slices)
+
+
+def _bytes_past_l2(
+    gpu: Gpu,
+    sizes: tuple[Values, ...],
+    item: Values,
+    tiles_m: Values,
+    tiles_n: Values,
+    together: Values,
+    s: Shapes,
+    x: Costs,
+    c: Constants,
+) -> Values:
+    """The programs on one die cover a patch of tiles, which shares its rows of A and columns of B.
+
+    Each patch reads those again, unless L2 has kept them since the patch before.
+    """
+    m, n, k, batch, _ = sizes
+    patch = together * (gpu.units / gpu.dies)
+    rows = np.minimum(tiles_m, np.maximum(GROUP_ROWS, patch / tiles_n))
+    kept = c.cache * gpu.l2_bytes / gpu.dies / (k * item)  # rows or columns
+    again_a = np.maximum(tiles_n * rows / patch - 1, 0) * _clip(rows * s.m / kept - 0.5)
+    again_b = (tiles_m / rows - 1) * _clip(n / kept - 0.5)
+    a, b = (1 + c.reread * again_a) * (m * k), (1 + c.reread * again_b) * (k * n)
+    return batch * (x.bytes[0] * a + x.bytes[1] * b + x.bytes[2] * (m * n))
+
+
+def _norm(x: Values, y: Values, power: Values) -> Values:
+    """The time of two things that overlap in part: their sum at power 1, the larger at infinity."""
+    return y * (1 + (x / y) ** power) ** (1 / power)
+
+
+def _clip(x: Values) -> Values:
+    """`x` held between 0 and 1, without NumPy's cost for a single number."""
+    return (abs(x) - abs(x - 1) + 1) / 2

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...job import ITEM_BYTES
-from .costs import CONSTANTS, Costs, Shapes, costs, predict, shape_of
+from .costs import CONSTANTS, Costs, Prediction, Shapes, costs, predict, shape_of
 from .hardware import Gpu, find_gpu
 from .loops import LAUNCH_SECONDS, traffic_seconds
 from .problem import GemmChoice, Matrix, Problem
@@ -75,37 +75,41 @@ def require_dtype(gpu: Gpu, dtype: str) -> None:
 @lru_cache(4096)
 def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
     """The candidate with the least predicted time."""
-    p, hertz = problem, gpu.ghz * 1e9
-    rows, shapes, tile_costs = _costed(gpu, p.dtype, p.a, p.b, p.c, *_kind(p))
+    p, cycle = problem, 1e-9 / gpu.ghz
+    rows, shapes, tile_costs = _costed(gpu, p.dtype, p.a, p.b, p.c, *_kind(p, gpu))
     sizes = (float(p.m), float(p.n), float(p.k), float(p.batch), float(p.fold or 1))
-    found = predict(gpu, sizes, ITEM_BYTES[p.dtype], shapes, tile_costs, CONSTANTS)
-    i = int(found.total.argmin())
-    tile, split = rows[i]
-    cycles = {
-        "matrix units": found.blocks[i] * shapes.maths[i],
-        "shared memory": found.blocks[i] * shapes.fragments[i],
-        "load issue": found.blocks[i] * shapes.loads[i],
-        "L2 reads": found.cache[i],
-        "writing": found.writing[i],
-        "memory": found.memory[i],
-        "latency": found.latency[i],
-        "adding slices": found.slices[i],
-        "launch": CONSTANTS.launch,
+    every = predict(gpu, sizes, ITEM_BYTES[p.dtype], shapes, tile_costs, CONSTANTS)
+    i = int(every.total.argmin())
+    (tile, split), found = rows[i], Prediction(*[values.item(i) for values in every])
+    program = found.per_unit * cycle
+    block = found.blocks * program
+    terms = {
+        "matrix units": block * shapes.maths.item(i),
+        "shared memory": block * shapes.fragments.item(i),
+        "load issue": block * shapes.loads.item(i),
+        "L2 reads": program * found.cache,
+        "writing": program * found.writing,
+        "memory": cycle * found.memory,
+        "latency": cycle * found.latency,
+        "adding slices": cycle * found.slices,
+        "launch": cycle * CONSTANTS.launch,
     }
-    terms = {name: float(value) / hertz for name, value in cycles.items()}
     held = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector)
-    seconds = float(found.total[i]) / hertz
-    return GemmChoice(*tile, split, seconds, int(found.programs[i]), held, terms, gpu.units)
+    seconds = cycle * found.total
+    return GemmChoice(*tile, split, seconds, int(found.programs), held, terms, gpu.units)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[tuple[Tile, int]]:
     """Every tile and number of slices of K that `choose` considers."""
-    return _costed(gpu, problem.dtype, problem.a, problem.b, problem.c, *_kind(problem))[0]
+    return _costed(gpu, problem.dtype, problem.a, problem.b, problem.c, *_kind(problem, gpu))[0]
 
 
-def _kind(p: Problem) -> tuple[bool, int, bool, bool]:
+def _kind(p: Problem, gpu: Gpu) -> tuple[bool, int, bool, bool, int]:
     """What the candidates depend on, beside the dtype and the matrices."""
-    return p.tf32, min(p.fold, 32), bool(p.fold) and p.k > p.n, p.common
+    # A slice needs a few blocks of K, and large tiles in many waves need no slices.
+    slices = min(p.k / 32, 8 * gpu.units * 128 * 128 / (p.batch * p.m * p.n))
+    most = 1 if slices < 2 else 4 if slices < 6 else 16 if slices < 32 else SPLITS[-1]
+    return p.tf32, min(p.fold, 32), bool(p.fold) and p.k > p.n, p.common, most
 
 
 @lru_cache(1024)
@@ -117,25 +121,36 @@ def _costed(
     return rows, shapes, costs(shapes, a, b, c, ITEM_BYTES[dtype], CONSTANTS)
 
 
-@lru_cache(256)
+@lru_cache(1024)
 def _shapes(
-    gpu: Gpu, dtype: str, a: Matrix, b: Matrix, tf32: bool, fold: int, deep: bool, common: bool
+    gpu: Gpu,
+    dtype: str,
+    a: Matrix,
+    b: Matrix,
+    tf32: bool,
+    fold: int,
+    deep: bool,
+    common: bool,
+    most_slices: int,
 ) -> tuple[list[tuple[Tile, int]], Shapes]:
     like = Problem(1, 1, 1 + deep, 1, dtype, a, b, Matrix(), tf32, fold, common)
     least_k = 32 if ITEM_BYTES[dtype] == 2 else 16
-    rows, entries = [], []
+    found = []
     for tile in tiles(gpu, dtype, tf32):
-        m, n, k = tile[:3]
         if tile.descriptors and not (a.plain and b.plain):
             continue
-        if common and (m, n, k // least_k) not in _COMMON:
-            continue
-        shape = shape_of(gpu, like, tile)
-        if shape.occupancy or not rows:  # the smallest tile runs anywhere, if need be by spilling
-            for split in SPLITS[: 1 if tile.persistent else None]:
-                rows.append((tile, split))
-                entries.append(shape._replace(split=split, occupancy=max(1, shape.occupancy)))
-    return rows, Shapes(*np.array(entries, float).T.copy())
+        if not common or (tile.block_m, tile.block_n, tile.block_k // least_k) in _COMMON:
+            found.append((tile, shape_of(gpu, like, tile)))
+    # If nothing fits, the smallest tile still runs, by spilling.
+    found = [x for x in found if x[1].occupancy] or [
+        (found[0][0], found[0][1]._replace(occupancy=1))
+    ]
+    splits = [
+        [1] if tile.persistent else [x for x in SPLITS if x <= most_slices] for tile, _ in found
+    ]
+    rows = [(tile, split) for (tile, _), each in zip(found, splits) for split in each]
+    table = np.repeat(np.array([shape for _, shape in found], float), list(map(len, splits)), 0)
+    return rows, Shapes(*table.T.copy())._replace(split=np.array([x for _, x in rows], float))
 
 
 def least_seconds(p: Problem, gpu: Gpu) -> float:
@@ -148,12 +163,13 @@ def vendor_seconds(p: Problem, gpu: Gpu) -> float:
     """The device time of the vendor's GEMM on plain matrices. Fitted to cuBLAS on an H100."""
     item = ITEM_BYTES[p.dtype]
     rate = arithmetic(gpu, p.dtype, "tf32" if p.tf32 and gpu.peaks.tf32 else "ieee")[0]
-    slowness = 1.08 if p.dtype in ("float64", "complex128") else 1.3
-    if min(p.a.vector, p.b.vector, p.c.vector) * item < 16:
-        slowness *= 4 if item == 2 else 1.15
+    slowness = 1.1 if p.dtype in ("float64", "complex128") else 1.26 if item == 2 else 1.4
+    slowness *= (1 + (80 if item == 2 else 10) / p.k) * (1 + 20 / p.n)
+    if min(p.a.vector, p.b.vector, p.c.vector) * item < 16 or (p.m | p.n | p.k) * item % 16:
+        slowness *= 8 if item == 2 else 1.35
     if gpu.vendor != "nvidia":  # where our own kernels have not been timed, a tie goes to theirs
         slowness *= 0.85
-    flops = _flops(p, p.m + -p.m % 64, p.n + -p.n % 32)
+    flops = _flops(p, p.m + -p.m % 64, p.n + -p.n % (32 if p.n <= 32 else 64))
     return 4.5e-6 + math.hypot(slowness * flops / rate, 1.1 * _traffic_seconds(p, gpu))
 
 

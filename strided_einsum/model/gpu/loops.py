@@ -55,6 +55,13 @@ def traffic_seconds(gpu: Gpu, size_bytes: float) -> float:
     return size_bytes / (gpu.bytes_per_second * (1.5 - 0.62 * missed))
 
 
+def copy_seconds(gpu: Gpu, elements: int, item_bytes: int, odd: bool) -> float:
+    """The time of a permutation copy. With `odd` extents each lane moves one element at a time."""
+    issue = elements * (0.5 if odd else 0.25) / (gpu.units * gpu.ghz * 1e9)
+    moving = traffic_seconds(gpu, 2 * elements * item_bytes) * (1.2 if odd else 1.05)
+    return 1.5 * LAUNCH_SECONDS + max(issue, moving)
+
+
 class LoopCosts(NamedTuple):
     """A kernel's costs in cycles, fitted to the steps of networks on an H100."""
 
@@ -64,7 +71,7 @@ class LoopCosts(NamedTuple):
 
 
 DIRECT = LoopCosts(1.45, 75, 580)
-REDUCE = LoopCosts(1.8, 220, 1020)
+REDUCE = LoopCosts(2.0, 170, 1000)
 
 
 def loop_seconds(

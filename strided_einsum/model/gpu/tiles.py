@@ -73,7 +73,9 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
         if n > (2 * m if m >= 64 else m) or m > 8 * n or not warps:
             continue
         # A deeper block hides more latency, which small tiles need and have the room for.
-        deepest = max(64 if item == 2 else 16, min(128, 32768 // ((m + n) * max(item, 4) * 2) * 2))
+        deepest = least_k * (
+            4 if m + n <= (128 if item == 2 else 48) else 2 if item == 2 or m + n <= 128 else 1
+        )
         if gpu.vendor == "amd":
             deepest = 512
         depths = [k for k in (16, 32, 64, 128, 256, 512) if least_k <= k <= deepest]
@@ -151,7 +153,8 @@ def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -
         loads = 0 if tile.descriptors else rows * tile.block_k / vector / lanes
         each = 4.2 if is_asynchronous(gpu, item * vector) else 1.7 + max(1, item * vector / 4)
         total += loads * each
-    return int(total)
+    # Near its limit ptxas recomputes addresses rather than keeping them.
+    return int(min(total, 200 + 0.55 * (total - 200)) if gpu.vendor == "nvidia" else total)
 
 
 def is_asynchronous(gpu: Gpu, access_bytes: int) -> bool:

@@ -124,9 +124,11 @@ class TestFreeMemory:
     def test_a_tree_too_large_for_it_is_sliced(self, monkeypatch):
         monkeypatch.setattr(paths, "free_bytes", lambda device: 300 << 20)
         args = "ab,bc,cd->ad", (20000, 9), (9, 20000), (20000, 9)
-        assert se.contract_path(*args, optimize=[(0, 1), (0, 1)])[1].slices == 1
-        info = se.plan(*args, optimize=[(0, 1), (0, 1)]).info
-        assert info.slices > 1 and info.peak_bytes < 300 << 20
+        path, whole = se.contract_path(*args, optimize=[(0, 1), (0, 1)])
+        assert whole.slices == 1
+        for optimize, limit in [(path, None), (whole.tree, None), (path, "1TB")]:
+            info = se.plan(*args, optimize=optimize, memory_limit=limit).info
+            assert info.slices > 1 and info.peak_bytes < 300 << 20
 
     def test_a_result_too_large_for_it_is_refused(self):
         v = np.ones(10**6)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 
@@ -36,10 +36,11 @@ class Objective:
 class Costs:
     """The figures of a tree over all its slices. A subtree without a sliced label runs once."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, legs: tuple[frozenset[int], ...] | None = None) -> None:
+        self.tree, self.legs = tree, legs or tree.legs
         network = tree.network
         self.counts = {c: -(-network.sizes[c] // block) for c, block in tree.blocks}
+        self._sliced = tree.sliced
         self._extents = list(network.sizes)
         for label, block in tree.blocks:
             self._extents[label] = block
@@ -47,6 +48,11 @@ class Costs:
         self.varies = [not term.isdisjoint(self.counts) for term in network.terms]
         for a, b in tree.merges:
             self.varies.append(self.varies[a] or self.varies[b])
+
+    def cut(self, label: int, block: int) -> Costs:
+        """The figures of the same tree with `label` in blocks of this extent."""
+        blocks = {**dict(self.tree.blocks), label: block}
+        return Costs(replace(self.tree, blocks=tuple(blocks.items())), self.legs)
 
     def extent(self, label: int) -> int:
         return self._extents[label]
@@ -60,12 +66,13 @@ class Costs:
         size = math.prod(map(self.tree.network.sizes.__getitem__, labels))
         if not self.varies[node]:
             return size
-        return size * math.prod([n for c, n in self.counts.items() if c not in labels])
+        own = math.prod(map(self.counts.__getitem__, labels & self._sliced))
+        return size * (self.tree.slices // own)
 
     @cached_property
     def held(self) -> list[int]:
         """Each node's elements in the workspace: none for the result, or an operand used as is."""
-        terms, legs = self.tree.network.terms, self.tree.legs
+        terms, legs = self.tree.network.terms, self.legs
         held = [0 if len(own) == len(term) else self.size(own) for term, own in zip(terms, legs)]
         held += map(self.size, legs[len(terms) :])
         held[-1] = 0
@@ -96,7 +103,7 @@ class Costs:
 
     @cached_property
     def multiplications(self) -> int:
-        legs, count = self.tree.legs, len(self.tree.network.inputs)
+        legs, count = self.legs, len(self.tree.network.inputs)
         pairs = enumerate(self.tree.merges, count)
         return sum([self.over_slices(legs[a] | legs[b], node) for node, (a, b) in pairs])
 
@@ -104,7 +111,7 @@ class Costs:
     def traffic(self) -> int:
         """The elements that the merges read and write, and that sums within an operand read."""
         terms = enumerate(self.tree.network.terms)
-        legs, count = self.tree.legs, len(self.tree.network.inputs)
+        legs, count = self.legs, len(self.tree.network.inputs)
         pairs = enumerate(self.tree.merges, count)
         moved = [self.over_slices(legs[i], node) for node, pair in pairs for i in (*pair, node)]
         return sum(moved + [self.over_slices(term, i) for i, term in terms if term != legs[i]])

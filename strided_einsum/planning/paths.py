@@ -47,9 +47,8 @@ def find_tree(
     costs = Costs(tree)
     _check_time(costs, search)
     limits = _limits(search)
-    if options.max_bytes is None and not isinstance(options.optimize, Chosen):
-        limits = replace(limits, peak=_free_elements(costs, search.machine.item_bytes, device))
-    fitted = _within(search, costs, limits)
+    room = _free_elements(costs, search.machine.item_bytes, device)
+    fitted = _within(search, costs, replace(limits, peak=min(limits.peak, room)))
     if fitted is not tree:
         _check_time(Costs(fitted), search)
     return fitted

@@ -12,11 +12,17 @@ from ..tree import Tree
 from .costs import Costs, Objective, scientific
 from .linear import Merges
 
-#: Improves the unsliced tree of one slice, given the most elements an intermediate should have.
+#: Improves a tree for one of its slices, given the most elements an intermediate should have.
 Reshape = Callable[[Tree, int], Merges]
 
 #: Even a slice that repeats no work is not quite free, which ranks such labels by their effect.
 _BITS_PER_CUT = 0.01
+#: No machine will run more, and finding them could take minutes.
+_MAX_SLICES = 2**64
+
+
+class TooLarge(MemoryError):
+    """Slicing cannot meet the limits."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +57,20 @@ def slice_to_fit(
         if cut is None:
             if replace(limits, slices=1).target(costs) is None:
                 break  # there are fewer values of all labels together than slices wanted
-            raise MemoryError(
-                f"memory_limit cannot be met: with every label sliced, the intermediates still "
+            raise TooLarge(
+                f"the memory limit cannot be met: with every label sliced, the intermediates still "
                 f"take {scientific(costs.peak)} elements"
             )
-        tree = replace(
-            costs.tree, blocks=tuple({**dict(costs.tree.blocks), cut[0]: cut[1]}.items())
-        )
-        costs = Costs(tree)
+        costs = costs.cut(*cut)
+        if costs.tree.slices > _MAX_SLICES:
+            raise TooLarge(
+                f"the memory limit cannot be met: in {scientific(costs.tree.slices)} slices, an "
+                f"intermediate still has {scientific(costs.width)} elements"
+            )
         if reshape:
-            merges = reshape(tree.one_slice(), max(costs.width, target, 1))
-            costs = Costs(replace(tree, merges=merges))
+            merges = reshape(costs.tree, max(costs.width, target, 1))
+            if merges is not costs.tree.merges:
+                costs = Costs(replace(costs.tree, merges=merges))
     return costs
 
 
@@ -74,7 +83,7 @@ def reslice(
     tree = replace(tree, blocks=tuple(draw.sample(tree.blocks, keep)))
     if reshape:
         limit = max(costs.width, 1) if limits.width == math.inf else int(limits.width)
-        tree = replace(tree, merges=reshape(tree.one_slice(), limit))
+        tree = replace(tree, merges=reshape(tree, limit))
     return slice_to_fit(tree, limits, objective, reshape, draw)
 
 
@@ -84,8 +93,8 @@ def _best_cut(
     """The label, with its new block, that removes the most excess for the work that it adds."""
     tree = costs.tree
     # With no intermediate to shrink, the cut is for the sake of more slices: any label will do.
-    large = [(legs, n) for legs, n in zip(tree.legs, costs.held) if n > max(target, 1)]
-    large = large or [(legs, 2 * target + 2) for legs in tree.legs]
+    large = [(legs, n) for legs, n in zip(costs.legs, costs.held) if n > max(target, 1)]
+    large = large or [(legs, 2 * target + 2) for legs in costs.legs]
     excess: dict[int, list[float]] = defaultdict(list)
     for legs, elements in large:
         bits = min(math.log2(elements) - math.log2(max(target, 1)), 1.0)
@@ -121,8 +130,8 @@ def _cut_prices(costs: Costs, objective: Objective) -> Callable[[int, int], floa
     divided: dict[int, int] = defaultdict(int)
     joined: dict[int, int] = defaultdict(int)
     downstream: dict[int, int] = defaultdict(int)
-    above = [0] * len(tree.legs)
-    for node in range(len(tree.legs) - 1, count - 1, -1):
+    above = [0] * len(costs.legs)
+    for node in range(len(costs.legs) - 1, count - 1, -1):
         a, b = tree.merges[node - count]
         work = objective.step * (slices if costs.varies[node] else 1)
         shares = divided if costs.varies[node] else joined
@@ -135,8 +144,8 @@ def _cut_prices(costs: Costs, objective: Objective) -> Callable[[int, int], floa
             repeated += work
             continue
         above[a] = above[b] = above[node] + work
-        for c in tree.legs[a] | tree.legs[b]:
-            downstream[c] += work if c in tree.legs[node] else work + above[node]
+        for c in costs.legs[a] | costs.legs[b]:
+            downstream[c] += work if c in costs.legs[node] else work + above[node]
 
     def price(label: int, blocks: int) -> float:
         before = costs.counts.get(label, 1)
@@ -150,7 +159,7 @@ def _cut_prices(costs: Costs, objective: Objective) -> Callable[[int, int], floa
 
 def _work(costs: Costs, node: int, objective: Objective) -> Iterator[tuple[frozenset[int], int]]:
     """A merge's arithmetic and traffic, each with the labels that it spans."""
-    legs = costs.tree.legs
+    legs = costs.legs
     a, b = costs.tree.merges[node - len(costs.tree.network.inputs)]
     both = legs[a] | legs[b]
     yield both, costs.over_slices(both, node)

@@ -24,7 +24,7 @@ def sweep_start(board: Board, seconds: float, draw: random.Random) -> Candidate:
 
 
 def aimed_start(board: Board, seconds: float, draw: random.Random) -> Candidate:
-    """The best of many sweeps along blends of three fields: a lattice has good and bad directions."""
+    """The best of many sweeps along blends of three fields, since some directions are better."""
     seconds = min(seconds, _MAX_SECONDS) / 4
     axes: list[np.ndarray] = []
     for _ in range(3):

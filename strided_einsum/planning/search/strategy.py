@@ -28,6 +28,9 @@ _TINY, FEW = 5, 9
 WORTH_SECONDS = 4e-4
 #: "auto" spends this share of the predicted run time, within these bounds on the effort.
 _SHARE, _EFFORT_PER_OPERAND, _MAX_EFFORT, _HOPELESS_EFFORT = 0.7, 4e-5, 30.0, 1.5
+#: Where the first round gains this much, trees differ widely, and the least effort is multiplied.
+#: That is still less time than compiling the plan takes.
+_RUGGED_GAIN, _RUGGED_EFFORT = 4, 4
 #: The effort of "anneal" when none is given, per operand and at most.
 _ANNEAL_PER_OPERAND, _ANNEAL_EFFORT = 5e-3, 2.0
 #: Annealing holds a bit per node and label. Larger networks keep their greedy tree.
@@ -122,11 +125,14 @@ class Search:
         if seconds < WORTH_SECONDS and self.options.minimize == "time":
             return best
         effort, idle = _EFFORT_PER_OPERAND * len(self.network.inputs), 0
+        least = 0.0
         while True:
             best = self.annealed(best, Budget(effort))
             before, seconds = seconds, self._gain(best)
             idle = idle + 1 if seconds > 0.93 * before else 0
-            left = self.budget(seconds).effort - self._spent
+            if not least:
+                least = self._spent * (_RUGGED_EFFORT if seconds < before / _RUGGED_GAIN else 1)
+            left = max(self.budget(seconds).effort, min(least, _HOPELESS_EFFORT)) - self._spent
             if left < 1.5 * effort or (idle >= 2 and self._spent > seconds / 50):
                 return best
             effort = min(4 * effort, left)

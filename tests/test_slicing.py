@@ -39,9 +39,10 @@ class TestValues:
     @cases("optimize", ["auto", "greedy", "anneal"])
     def test_any_limit_is_met(self, rng, engine, optimize):
         for _ in range(15):
-            net = random_net(rng, int(rng.integers(2, 13)), 6, extents=(1, 2, 3, 4))
+            net = random_net(rng, int(rng.integers(2, 16)), 6, extents=(1, 2, 3, 4))
             eq, limit = ascii_equation(net), int(rng.integers(1, 9))
             options = dict(optimize=optimize, memory_limit=limit)
+            options |= dict(effort=0.03) if optimize == "anneal" else {}
             assert se.contract_path(eq, *net.shapes, **options)[1].largest_intermediate <= limit
             verify(eq, *make(rng, "np", net.shapes), engine=engine, **options)
 
@@ -79,6 +80,20 @@ class TestPlans:
         bound = se.contract_path(*net.args, minimize="flops", memory_limit=5000)[1]
         assert bound.largest_intermediate <= 5000
         assert bound.multiplications <= 1.5 * free.multiplications
+
+    def test_deep_slicing_finds_a_tree_that_suits_it(self):
+        inst = generate("circuit:rows=6,cols=6,depth=16")
+        args, options = (inst.equation, *inst.shapes), dict(minimize="flops", effort=0.5)
+        path, whole = se.contract_path(*args, **options)
+        limit = int(whole.largest_intermediate) >> 10
+        kept = se.contract_path(*args, optimize=path, memory_limit=limit, minimize="flops")[1]
+        free = se.contract_path(*args, memory_limit=limit, **options)[1]
+        assert free.largest_intermediate <= limit
+        assert free.multiplications < kept.multiplications / 2
+
+    def test_a_limit_that_needs_too_many_slices(self):
+        with pytest.raises(MemoryError, match="cannot be met"):
+            se.contract_path(*closed(lattice(12, 12)).args, memory_limit=1, optimize="greedy")
 
     def test_a_given_path_keeps_its_pairing(self):
         net = spelled("ab,bc,cd->ad", a=500, b=3, c=700, d=2)

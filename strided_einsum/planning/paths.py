@@ -92,7 +92,7 @@ def _unsliced(search: Search) -> Tree:
     elif 0 in network.sizes:
         merges = greedy_merges(network)
     elif optimize in SEARCHES:
-        merges = search.merges(0.5 if options.limits_memory else 1.0)
+        merges = search.merges(0.3 if options.limits_memory else 1.0)
     else:
         merges = _follow(_external_path(optimize, network), search)
     return Tree(network, merges, _named_blocks(network, options))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from . import BIT
-from .bitsets import Ints, assign, helper, next_random, weigh
+from .bitsets import Ints, assign, helper, members, next_random, weigh
 
 _STEP_SHIFT = 8
 #: log2(1 + 2^-x), for x up to 17 bits.
@@ -57,6 +57,29 @@ def measure(
             cost[p] = weigh(rows, words, weights, a, b, a, b)
             size[p] = weigh(rows, words, weights, p, p, p, p)
     return 0
+
+
+def share_out(
+    n: int, words: int, weights: Ints, kids: Ints, rows: Ints, cost: Ints, found: Ints, shares: Ints
+) -> int:
+    """Add each dear merge's cost to the `shares` of its labels, and return the sum of those costs.
+
+    The tree must be measured. Row `2n - 1` has the labels that count towards a cost, and row `2n`
+    is scratch. Costs are linear here, and rough, with the dearest merge at about 2^24.
+    """
+    mask, union, dearest, total = 2 * n - 1, 2 * n, 0, 0
+    for p in range(n, mask):
+        cost[p] = weigh(rows, words, weights, kids[2 * p], kids[2 * p + 1], mask, mask)
+        dearest = cost[p] if cost[p] > dearest else dearest
+    for p in range(n, mask):
+        bits = 24 * BIT - (dearest - cost[p])
+        if bits > 14 * BIT:
+            amount = ((BIT + bits % BIT) << (bits // BIT)) // BIT
+            total += amount
+            assign(rows, words, union, kids[2 * p], kids[2 * p + 1], kids[2 * p], kids[2 * p + 1])
+            for i in range(members(rows, words, union, found)):
+                shares[found[i]] += amount
+    return total
 
 
 def anneal(

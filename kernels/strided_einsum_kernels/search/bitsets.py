@@ -21,7 +21,7 @@ Floats = Any
 #: Kernels call these; Python never does, so they get no wrappers and no Python signature.
 helper: Any = extending.register_jitable(error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 intrinsic: Any = extending.intrinsic
-lowest_bit: Any = trailing_zeros
+_lowest_bit: Any = trailing_zeros
 
 _WORD = ir.IntType(64)
 _VECTOR = ir.VectorType(_WORD, LANES)
@@ -31,6 +31,19 @@ _VECTOR = ir.VectorType(_WORD, LANES)
 def next_random(state: int) -> int:
     """Knuth's 64-bit linear congruential step. Only the high bits are good."""
     return state * 6364136223846793005 + 1442695040888963407
+
+
+@helper
+def members(rows: Ints, words: int, row: int, found: Ints) -> int:
+    """List the positions of a row's bits in `found`, and return their number."""
+    count = 0
+    for word in range(words):
+        bits = rows[row * words + word]
+        while bits:
+            found[count] = 64 * word + _lowest_bit(bits)
+            count += 1
+            bits &= bits - 1
+    return count
 
 
 @intrinsic

@@ -6,7 +6,7 @@ named by their position in a row of bits.
 
 from __future__ import annotations
 
-from .bitsets import Floats, Ints, assign, helper, lowest_bit, next_random, weigh
+from .bitsets import Floats, Ints, assign, members, next_random, weigh
 
 
 def diffuse(
@@ -41,18 +41,6 @@ def diffuse(
     return 0
 
 
-@helper
-def _members(rows: Ints, words: int, row: int, found: Ints) -> int:
-    count = 0
-    for word in range(words):
-        bits = rows[row * words + word]
-        while bits:
-            found[count] = 64 * word + lowest_bit(bits)
-            count += 1
-            bits &= bits - 1
-    return count
-
-
 def eliminate(
     count: int,
     order: Ints,
@@ -84,9 +72,9 @@ def eliminate(
             row = row_of[near[i]]
             rank = weigh(rows, words, weights, row, row, row, row)
             if by_fill:
-                members = _members(rows, words, row, far)
-                work -= members
-                for j in range(members):
+                joined = members(rows, words, row, far)
+                work -= joined
+                for j in range(joined):
                     other = row_of[far[j]]
                     rank += 8 * weigh(rows, words, weights, row, other, row, other)
                     rank -= 8 * weigh(rows, words, weights, other, other, other, other)
@@ -104,7 +92,7 @@ def eliminate(
         work -= 2 * stale
         if work < 0 or weigh(rows, words, weights, row, row, row, row) > ceiling:
             return placed
-        stale = _members(rows, words, row, near)
+        stale = members(rows, words, row, near)
         for i in range(stale):
             other = row_of[near[i]]
             if other != row:

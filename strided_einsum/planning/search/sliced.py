@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import random
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ... import progress
 from ...tree import Tree
 from ..costs import Costs, Objective
 from ..linear import Merges
-from ..slicing import Limits, reslice, slice_to_fit
+from ..slicing import Limits, TooLarge, reslice, slice_to_fit
 from .budget import Budget
 from .greedy import Forest, simplified
 from .optimal import optimal_merges
@@ -23,6 +25,8 @@ _NODE_SECONDS, _LEG_SECONDS = 12e-6, 0.5e-6
 _SUBSET_SECONDS = 0.5e-6
 #: Sweeps of annealing after each cut, at least and at most.
 _SWEEPS = 100, 3000
+#: Joint annealing's share of a chain, and the sweeps of one run per cut, at least and at most.
+_JOINT_SHARE, _JOINT_SWEEPS = 0.7, (100, 5000)
 _MAX_ROUNDS_UNANNEALED = 8
 #: The least effort where the tree may change, and the most where it may not.
 _LEAST_EFFORT, _KEPT_EFFORT = 0.01, 0.1
@@ -90,24 +94,55 @@ class _Chain:
 
     def __call__(self) -> Tree:
         self._deadline = time.perf_counter() + self.budget.seconds
-        limits, objective, tree = self.limits, self.objective, self.start
         reshape = self._reshape if self.anneals or self.exact else None
-        best, whole = Costs(self.plain), Costs(tree)
-        target = limits.target(whole) or 1
-        self._cuts = 2 + max(whole.width // target, 1).bit_length()
-        for narrows in (False, True):  # a narrower tree may need fewer cuts, or none
-            if reshape and not self._over():
-                tree = replace(tree, merges=reshape(tree, target)) if narrows else tree
-                other = slice_to_fit(tree, limits, objective, reshape)
-                best = min(best, other, key=lambda costs: costs.total(objective))
-        rounds = 0
-        while not self._over() and (self.anneals or rounds < _MAX_ROUNDS_UNANNEALED):
-            rounds += 1
-            self._charge(best.tree)
-            other = reslice(best, limits, objective, reshape, self.draw)
-            if other.total(objective) <= best.total(objective):
-                best = other
+        best, rounds = Costs(self.plain), 0
+        with suppress(TooLarge):  # an attempt ran out of slices, where `plain` did not
+            for other in self._openings() if reshape else ():
+                best = self._better(best, other)
+            while not self._over() and (self.anneals or rounds < _MAX_ROUNDS_UNANNEALED):
+                rounds += 1
+                self._charge(best.tree)
+                other = reslice(best, self.limits, self.objective, reshape, self.draw)
+                best = self._better(other, best)
         return best.tree
+
+    def _better(self, first: Costs, second: Costs) -> Costs:
+        return first if first.total(self.objective) <= second.total(self.objective) else second
+
+    def _openings(self) -> Iterator[Costs]:
+        tree, whole = self.start, Costs(self.start)
+        target = self.limits.target(whole) or 1
+        self._cuts = 2 + max(whole.width // target, 1).bit_length()
+        if self.anneals and not self._over():
+            yield from self._jointly(target)
+        for narrows in (True, False):  # a narrower tree may need fewer cuts, or none
+            if not self._over():
+                start = replace(tree, merges=self._reshape(tree, target)) if narrows else tree
+                yield slice_to_fit(start, self.limits, self.objective, self._reshape)
+
+    def _jointly(self, target: int) -> Iterator[Costs]:
+        """Trees annealed together with their slices, in part of the budget that is left."""
+        from .joint import anneal_sliced
+        from .trials import Board, Schedule
+
+        board = Board(self.start.network)
+        left = Budget(self.budget.effort - self._spent, self._deadline - time.perf_counter())
+        budget = left.share(_JOINT_SHARE)
+        sweeps = budget.wall_seconds(1) / board.sweep_seconds
+        if sweeps < _JOINT_SWEEPS[0] * self._cuts or self.limits.slices > 1:
+            return
+        runs = math.ceil(sweeps / (_JOINT_SWEEPS[1] * self._cuts))
+        each = budget.share(1 / runs)
+        objective = replace(self.objective, limit=target)
+        for _ in range(runs):
+            hot = self.draw.choice([0.7, 1, 1.4])
+            schedule = Schedule(hot, 9, each.effort / board.sweep_seconds, each.seconds, self.stop)
+            tree = anneal_sliced(board, self.start, objective, schedule, self.draw.getrandbits(63))
+            tree = replace(tree, merges=self._reshape(tree, target))
+            yield slice_to_fit(tree, self.limits, self.objective, self._reshape)
+            self._spent += min(each.effort, each.seconds)
+            if self._over():
+                break
 
     def _over(self) -> bool:
         late = time.perf_counter() > self._deadline
@@ -127,7 +162,7 @@ class _Chain:
         from .trials import Board, Candidate, Schedule, anneal
 
         board = Board(tree.network)
-        affordable = self.budget.wall_seconds(1) / (12 * self._cuts) / board.sweep_seconds
+        affordable = self.budget.wall_seconds(1) / (24 * self._cuts) / board.sweep_seconds
         sweeps = min(max(affordable, _SWEEPS[0]), _SWEEPS[1])
         self._charge(tree)
         self._spent += sweeps * board.sweep_seconds

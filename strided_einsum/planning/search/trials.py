@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from strided_einsum_kernels.search import BIT, LANES, call
@@ -35,6 +36,7 @@ class Board:
         uses = Counter([c for term in network.terms for c in term])
         uses.update(network.output)
         position, self.weights = _pack({c: network.sizes[c] for c in sorted(uses) if uses[c] > 1})
+        self.label_at = {bit: label for label, bit in position.items()}
         self.words = len(self.weights)
         pins = [
             (t, position[c]) for t, term in enumerate(network.terms) for c in term if uses[c] > 1
@@ -97,31 +99,58 @@ class Schedule:
     seconds: float = math.inf
     stop: Stop = field(default_factory=Stop)
 
+    def steps(self, sweeps: int) -> Iterator[float]:
+        """The progress, from 0 to 1, before each of at least one step of so many sweeps."""
+        began, done, progress = time.perf_counter(), 0, 0.0
+        while not done or (progress < 1 and not self.stop.requested):
+            yield progress
+            done += sweeps
+            progress = max(done / self.sweeps, (time.perf_counter() - began) / self.seconds)
+
+    def coldness(self, progress: float) -> float:
+        return self.hot + progress * (self.cold - self.hot)
+
+
+class Annealer:
+    """A tree in the kernels' arrays, which `sweep` changes in place."""
+
+    def __init__(self, board: Board, start: Candidate, seed: int) -> None:
+        self.board, self._random = board, seed
+        self.kids, self._best = start.kids.copy(), start.kids.copy()
+        self.rows = board.rows(len(self.kids) + 2)
+        self.cost, self._size, self._order = np.zeros((3, len(self.kids)), np.int64)
+        arrays = board.weights, self.kids, self.rows, self.cost, self._size
+        self._state = board.count, board.words, *[array.ctypes.data for array in arrays]
+
+    def measure(self, leaves: np.ndarray) -> None:
+        """Start afresh from the current tree, with these rows for the tensors and the output."""
+        count = self.board.count
+        self.rows[:count], self.rows[2 * count - 2] = leaves[:-1], leaves[-1]
+        self._best[0] = _NEVER
+        call("anneal", "measure", *self._state, self._order)
+
+    def sweep(self, objective: Objective, coldness: float, sweeps: int) -> None:
+        traffic = round(BIT * math.log2(2 * objective.traffic)) if objective.traffic else -_NEVER
+        settings = traffic, _limit(objective), round(BIT / coldness), sweeps, self._random
+        self._random = call("anneal", "anneal", *self._state, self._best, *settings)
+
+    def best(self) -> Candidate:
+        """The best tree since `measure`."""
+        width, total = self._best[0].tolist()
+        return Candidate(self._best.copy(), width / BIT, total / BIT)
+
 
 def anneal(
     board: Board, start: Candidate, objective: Objective, schedule: Schedule, seed: int
 ) -> Candidate:
     """The best tree seen on the way from `start`, which is never worse than it."""
-    began, count = time.perf_counter(), board.count
-    kids, best = start.kids.copy(), start.kids.copy()
-    best[0] = _NEVER
-    rows = board.rows(len(kids))
-    rows[:count], rows[-1] = board.leaves[:-1], board.leaves[-1]
-    cost, size, order = np.zeros((3, len(kids)), np.int64)
-    state: Any = [x.ctypes.data for x in (board.weights, kids, rows, cost, size)]
-    call("anneal", "measure", count, board.words, *state, order)
-    traffic = round(BIT * math.log2(2 * objective.traffic)) if objective.traffic else -_NEVER
-    state += [best.ctypes.data, traffic, _limit(objective)]
-
+    annealer = Annealer(board, start, seed)
+    annealer.measure(board.leaves)
     longest = min(_CALL_SECONDS, schedule.seconds / _COOLING_STEPS) / board.sweep_seconds
     sweeps = math.ceil(min(longest, max(schedule.sweeps / _COOLING_STEPS, 8)))
-    done, progress = 0, 0.0
-    while progress < 1 and not schedule.stop.requested:
-        temperature = round(BIT / (schedule.hot + progress * (schedule.cold - schedule.hot)))
-        seed = call("anneal", "anneal", count, board.words, *state, temperature, sweeps, seed)
-        done += sweeps
-        progress = max(done / schedule.sweeps, (time.perf_counter() - began) / schedule.seconds)
-    return Candidate(best, best[0, 0] / BIT, best[0, 1] / BIT)
+    for progress in schedule.steps(sweeps):
+        annealer.sweep(objective, schedule.coldness(progress), sweeps)
+    return annealer.best()
 
 
 def measured(board: Board, tree: Candidate, objective: Objective) -> Candidate:

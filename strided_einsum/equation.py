@@ -14,6 +14,9 @@ Term = Sequence[Hashable]
 #: An equation string, or each operand's labels with the output's (None when implicit).
 Subscripts = str | tuple[tuple[Term, ...], Term | None]
 
+#: Planning takes about 2 kB and 50 µs for each, before any search.
+MAX_OPERANDS = 250_000
+
 # ASCII punctuation is refused, as in NumPy: it is a typing mistake more often than a label.
 _STRAY = re.compile(r"[\x00-\x2b\x2d-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]")
 _BLANKS = str.maketrans("", "", " \t\r\n")
@@ -45,6 +48,8 @@ def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> Network:
     terms, output = _read(subscripts) if isinstance(subscripts, str) else subscripts
     if len(terms) != len(shapes):
         raise ValueError(f"the subscripts name {len(terms)} operand(s), but {len(shapes)} came")
+    if len(shapes) > MAX_OPERANDS:
+        raise ValueError(f"{len(shapes):,} operands are more than the limit of {MAX_OPERANDS:,}")
     labels: dict[Hashable, int] = {}
     sizes: list[int] = []
     inputs = []

@@ -109,3 +109,28 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     )
     assert run(code) == "2"
+
+
+def test_the_kernels_compile_for_neon():
+    code = """
+    import llvmlite.binding as llvm, numpy as np, strided_einsum as se
+    from strided_einsum_kernels.cpu import host, jit
+
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    arm = host.Host("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 16, 32, 1 << 20)
+    host.host = lambda: arm
+    machine = llvm.Target.from_triple(arm.triple).create_target_machine(arm.cpu, arm.features)
+    listings = {}
+
+    def compile_only(name, identity, make_ir):
+        listings[name] = machine.emit_assembly(llvm.parse_assembly(make_ir()))
+        return 1
+
+    jit.load_module = compile_only
+    for dtype in ("f4", "f8", "c8", "c16", "i4", "?"):
+        a, b = np.empty((300, 90, 310), dtype), np.empty((310, 300, 95), dtype)
+        se.plan("abc,cad->db", a, b, threads=2), se.plan("abc,abc->a", a, a)
+    floats = [text for name, text in listings.items() if name.startswith("gemm_kernel_float")]
+    print(len(floats) >= 4 and all("fmla" in text for text in floats), "pool_worker" in listings)
+    """
+    assert run(code) == "True True"

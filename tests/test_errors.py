@@ -45,3 +45,8 @@ class TestErrors:
     def test_text_operands(self):
         with refused("np"):
             se.einsum("a,a->", np.array(["1", "2"]), np.array(["3", "4"]))
+
+
+def test_too_many_operands():
+    with pytest.raises(ValueError, match="limit of 250,000"):
+        se.einsum("," * 250_000, *[np.ones(())] * 250_001)

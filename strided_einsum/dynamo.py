@@ -162,7 +162,7 @@ def _gradients(
     if call.runner is None:
         return [torch.zeros_like(operands[i]) for i in asked]
     passes = call.derive(("operator", asked), lambda: Passes(call, operands, asked, alone=True))
-    return list(passes.backward(operands, (), cotangent, asked).values())
+    return passes.backward(list(operands), cotangent, asked)
 
 
 @torch.library.register_fake("strided_einsum::contract")

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .autograd import modes
-from .autograd.recorded import recorded, replanned
+from .autograd.recorded import recorded, recorded_after_casts
 from .autograd.stepwise import Engine, evaluate
 from .autograd.stripped import evaluate_stripped
 from .cache import CALLS, plan_call, scalar_key
@@ -196,11 +196,7 @@ def _ordered(result: Tensor, call: Call) -> Tensor:
 def _again(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor:
     """Contract bare tensors along the tree of `call`."""
     inputs = [x.resolve_conj().resolve_neg() for x in inputs]
-    engine, order = engine_for(options), "K" if call.signature.out else call.signature.options.order
-    plain = call.derive(
-        engine.choice, lambda: replanned(call.signature, call.tree, inputs, engine, order)
-    )
-    return recorded(plain, inputs, engine).run(inputs)
+    return recorded_after_casts(call, inputs, engine_for(options)).run(inputs)
 
 
 def _transformed(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor | None:

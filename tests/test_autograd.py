@@ -129,6 +129,14 @@ def test_transpose_onto_itself(rng):
     same_gradients(se.einsum("ab->ba", x, out=x), a.T, [a])
 
 
+def test_hooks_may_change_the_layout_of_what_is_saved(rng):
+    a, b, c = operands = leaves(rng, [(4, 3), (1, 5), (5, 2)])
+    views = a.T, b.expand(4, 5), c
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        got = se.einsum("ab,bc,cd->ad", *views, engine="compiled")
+    same_gradients(got, views[0] @ views[1] @ c, operands)
+
+
 def test_out_that_autograd_saved_is_caught(rng):
     a, b, c = make(rng, "torch", [(3, 3)] * 3)
     loss = (a.requires_grad_() * c).sum()
@@ -260,7 +268,7 @@ def test_second_derivatives_of_slices(rng):
     assert torch.autograd.gradgradcheck(call, leaves(rng, shapes), fast_mode=True)
 
 
-def test_chain_whose_backward_pass_runs_in_parts(rng):
+def test_chain_whose_backward_pass_runs_in_stages(rng):
     operands = leaves(rng, [(200, 200)] * 16)
     eq = letters([(i, i + 1) for i in range(16)], [16, 0])
     path = [(0, 1), *[(0, i) for i in range(14, 0, -1)]]
@@ -268,6 +276,9 @@ def test_chain_whose_backward_pass_runs_in_parts(rng):
         got = se.einsum(eq, *operands, optimize=path, order="C")
         assert got.is_contiguous()
         same_gradients(got, functools.reduce(torch.matmul, operands).T, operands)
+    want = torch.autograd.grad(functools.reduce(torch.matmul, operands).sum(), operands)
+    for gradient, right in zip(torch.autograd.grad(got.sum(), operands), want):  # frees the tape
+        near(gradient, host(right), right)
 
 
 def test_backward_pass_keeps_to_a_limit_in_bytes(rng):

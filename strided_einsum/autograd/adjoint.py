@@ -8,27 +8,15 @@ takes the layout that was planned for its value. Nothing here conjugates.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..program import Program, Step, View
 
 #: A step with fewer multiplications than this for each element it writes costs about as much to
-#: repeat as its result costs to keep (benches/gradients.py).
+#: repeat as its result costs to keep (`benches.run --backward`).
 _CHEAP_DEPTH = 16
 #: Intermediates this many times smaller than the largest are not worth computing twice.
 _SMALL_SHARE = 8
-
-
-class Backward(NamedTuple):
-    """A backward program, whose buffers are `values`, the cotangent, then `gradients`.
-
-    Both hold buffer numbers of the plain program. The last gradient is the program's result.
-    """
-
-    program: Program
-    values: list[int]
-    gradients: list[int]
 
 
 def choose_tape(program: Program, wanted: Collection[int]) -> list[int]:
@@ -61,17 +49,17 @@ def forward_program(program: Program, tape: Sequence[int]) -> Program:
     return _renumbered(program.steps, outer, program.intermediates, program, program.result_strides)
 
 
-def backward_program(
+def backward_steps(
     program: Program,
     tape: Collection[int],
     cotangent: Mapping[int, int],
     gradients: Mapping[int, Mapping[int, int]],
     accumulate: bool = False,
-) -> Backward:
+) -> list[Step]:
     """The steps that turn the result's cotangent into gradients. They recompute what `tape` lacks.
 
-    `cotangent`, and `gradients` for each wanted operand, give the stride of each label. In the
-    steps built here, the cotangent of buffer `b` is buffer `~b`.
+    `cotangent`, and `gradients` for each wanted operand, give the stride of each label. The
+    buffers are those of `program`, and the cotangent of buffer `b` is buffer `~b`.
     """
     count, active = program.operands, _active(program, gradients)
     known = {*range(count), *tape}
@@ -103,13 +91,25 @@ def backward_program(
             else:
                 source = View(source.buffer, {c: source.strides.get(c, 0) for c in view.strides})
             steps.append(Step((source, *others), adjoint(view), accumulate and view.buffer < count))
+    return steps
 
+
+def sizes_of(program: Program) -> dict[int, int]:
+    """The elements of each intermediate of `program`, and of each one's cotangent."""
+    return {**program.intermediates, **{~b: n for b, n in program.intermediates.items()}}
+
+
+def extract(
+    program: Program, steps: Sequence[Step], outputs: Collection[int]
+) -> tuple[Program, list[int]]:
+    """Backward steps as a program of their own, and the buffers that are its operands and result.
+
+    Those are all that it reads without writing, and the `outputs`, which the last step ends.
+    """
+    written = [step.target.buffer for step in steps]
     read = {view.buffer for step in steps for view in step.inputs}
-    values = [buffer for buffer in (*range(count), *tape) if buffer in read]
-    written = [~step.target.buffer for step in steps if 0 <= ~step.target.buffer < count]
-    outer = [*values, ~count, *[~buffer for buffer in written]]
-    elements = {**program.intermediates, **{~b: n for b, n in program.intermediates.items()}}
-    return Backward(_renumbered(steps, outer, elements, program, ()), values, written)
+    outer = [*sorted(read.difference(written)), *[b for b in written if b in outputs]]
+    return _renumbered(steps, outer, sizes_of(program), program, ()), outer
 
 
 def _active(program: Program, wanted: Iterable[int]) -> set[int]:
@@ -129,7 +129,7 @@ def _renumbered(
     result_strides: tuple[int, ...],
 ) -> Program:
     """A program whose operands and result are the buffers `outer`, in that order."""
-    numbers: dict[Hashable, int] = {buffer: number for number, buffer in enumerate(outer)}
+    numbers: dict[int, int] = {buffer: number for number, buffer in enumerate(outer)}
     intermediates: dict[int, int] = {}
 
     def rename(view: View) -> View:

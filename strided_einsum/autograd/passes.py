@@ -6,69 +6,30 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import execute
 from ..calls import Call
-from ..job import ITEM_BYTES, Job, Runner
+from ..job import ITEM_BYTES, Job
 from ..libraries import library
 from ..model.machine import free_bytes
 from ..planning.axes import c_strides
 from ..planning.lowering import label_strides
 from ..planning.slices import windows
 from ..program import Program
-from .adjoint import backward_program, choose_tape, forward_program
+from .adjoint import backward_steps, choose_tape, forward_program
 from .memory import held_elements, sliced_further
 from .stepwise import window_of
+from .sweep import Allocator, Sweep
 
 _TORCH = library("torch")
-#: Tensors under this size may share one allocation.
-_SHARED_BYTES = 1 << 14
 #: Without a limit, the passes may fill this share of free memory, which small ones do not ask for.
 _USABLE, _SURELY_FREE_BYTES = 0.9, 64 << 20
 
 Strides = tuple[int, ...]
-
-
-class _Allocator:
-    """Makes new tensors of fixed shapes and dense strides, of which small ones share memory."""
-
-    def __init__(
-        self, layouts: Sequence[tuple[Sequence[int], Strides]], job: Job, share: bool
-    ) -> None:
-        self._dtype, self._device = _TORCH.as_dtype(job.dtype), job.device
-        self._layouts: list[tuple[Sequence[int], Strides, int | None]] = []
-        self._shared = 0
-        item = ITEM_BYTES[job.dtype]
-        for shape, strides in layouts:
-            size = math.prod(shape)
-            shares = share and len(layouts) > 4 and size * item < _SHARED_BYTES
-            self._layouts.append((shape, strides, self._shared if shares else None))
-            self._shared += shares * (size + -size % (64 // item))
-
-    def __call__(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors, and the allocations that hold them."""
-        dtype, device = self._dtype, self._device
-        blocks = [_TORCH.empty((self._shared,), (1,), dtype, device)] if self._shared else []
-        tensors = []
-        for shape, strides, offset in self._layouts:
-            if offset is None:
-                blocks.append(_TORCH.empty(shape, strides, dtype, device))
-                tensors.append(blocks[-1])
-            else:
-                tensors.append(blocks[0].as_strided(shape, strides, offset))
-        return tensors, blocks
-
-
-class _Sweep(NamedTuple):
-    """A compiled backward program; see `adjoint.Backward`."""
-
-    runner: Runner
-    values: list[int]
-    gradients: list[int]
 
 
 class Passes:
@@ -95,16 +56,13 @@ class Passes:
             engine="compiled",
             gemm=options.gemm,
         )
-        self.wanted = wanted
+        self.wanted, self._limited = wanted, options.path.max_bytes is not None
         self._backend = execute.load_backend(execute.backend_name(job.device, job.dtype, "auto"))
         self._layouts = [(x.shape, torch.empty_like(x, device="meta").stride()) for x in operands]
-        self._diagonal = {i for i, t in enumerate(job.tree.network.inputs) if len(set(t)) < len(t)}
+        self._diagonal = {~i for i, t in enumerate(job.tree.network.inputs) if len(set(t)) < len(t)}
         self._program = lru_cache(None)(self._lower)
         self._sweep = lru_cache(64)(self._compile_sweep)
-        share = call.work_dtype.is_complex and not alone  # to be conjugated in one call
-        self._allocator = lru_cache(8)(
-            lambda asked: _Allocator([self._layouts[i] for i in asked], job, share)
-        )
+        self._share = call.work_dtype.is_complex and not alone  # to be conjugated in one call
 
         self.tree, self._tape = call.tree, list[int]()
         if not alone and not self.tree.blocks:
@@ -121,9 +79,7 @@ class Passes:
         if self._tape:
             program = self._program(())
             self._forward = self._backend.compile_program(forward_program(program, self._tape), job)
-            self._new_tape = _Allocator(
-                [((program.intermediates[b],), (1,)) for b in self._tape], job, True
-            )
+            self._new_tape = Allocator.flat([program.intermediates[b] for b in self._tape], job)
 
     @staticmethod
     def exist_for(call: Call, engine: str) -> bool:
@@ -138,47 +94,46 @@ class Passes:
         tape = self._new_tape()[0] if self._tape else []
         return self._forward([*operands, *tape]).detach(), tape
 
-    def backward(
-        self,
-        operands: Sequence[Tensor | None],
-        tape: Sequence[Tensor],
-        cotangent: Tensor,
-        asked: tuple[int, ...],
-    ) -> dict[int, Tensor]:
-        """The gradients of the operands `asked`, some of `wanted`. A sole one may be None."""
-        tensors, blocks = self._allocator(asked)()
-        gradients = dict(zip(asked, tensors))
-        if self.tree.blocks or not self._diagonal.isdisjoint(asked):
-            for block in blocks:
-                block.zero_()
+    def fits(self, operands: Sequence[Tensor | None]) -> bool:
+        """Whether `operands` still have their planned layouts: saved-tensor hooks change some."""
+        planned = zip(operands, self._layouts, self._job.strides)
+        return all([x is None or (x.shape == s and x.stride() == t) for x, (s, _), t in planned])
+
+    def backward(self, saved: list[Any], cotangent: Tensor, asked: tuple[int, ...]) -> list[Tensor]:
+        """The gradients of the operands `asked`, which are some of `wanted`.
+
+        `saved` holds the operands, of which a sole wanted one may be None, and then the tape. It is
+        emptied, so that the tape can die on the way.
+        """
+        count = len(self._layouts)
+        live = dict(zip([*range(count), *self._tape], saved))
+        saved.clear()
         # torch's convention, `cotangent * conj(others)`, with two conjugations in place of many.
         conjugate = cotangent.is_complex()
-        cotangent = (cotangent.conj() if conjugate else cotangent).resolve_conj().resolve_neg()
-        values: dict[int, Any] = {**dict(enumerate(operands)), **dict(zip(self._tape, tape))}
+        live[~count] = (cotangent.conj() if conjugate else cotangent).resolve_conj().resolve_neg()
         if self.tree.blocks:
-            self._run_slices(values, cotangent, gradients)
+            blocks = self._run_slices(live, asked)
         else:
-            _run(self._sweep((), asked, cotangent.stride()), values, cotangent, gradients)
-        if conjugate:
-            for block in blocks:
-                block.conj_physical_()
-        return gradients
+            blocks = self._sweep((), asked, live[~count].stride()).run(live, self._diagonal)
+        for block in blocks if conjugate else ():
+            block.conj_physical_()
+        return [live[~i] for i in asked]
 
-    def _run_slices(
-        self, operands: dict[int, Any], cotangent: Tensor, gradients: dict[int, Tensor]
-    ) -> None:
-        network, asked, sliced = self.tree.network, tuple(gradients), self.tree.sliced
-        cut = [(i, term) for i, term in enumerate(network.inputs) if not sliced.isdisjoint(term)]
-        values, targets = dict(operands), dict(gradients)
+    def _run_slices(self, live: dict[int, Any], asked: tuple[int, ...]) -> list[Tensor]:
+        """As `Sweep.run`, adding up the slices' gradients."""
+        network, count = self.tree.network, len(self._layouts)
+        new = Allocator([self._layouts[i] for i in asked], self._job, self._share)
+        gradients, blocks = new(zeroed=True)
+        live.update(zip([~i for i in asked], gradients))
+        terms, sliced = [*network.inputs, network.output], self.tree.sliced
+        whole = [(b, x, terms[max(b, ~b)]) for b, x in live.items() if x is not None]
+        cut = [(b, x, term) for b, x, term in whole if not sliced.isdisjoint(term)]
+        views, strides = dict(live), live[~count].stride()
         for window in windows(self.tree):
-            for i, term in cut:
-                if operands[i] is not None:
-                    values[i] = window_of(operands[i], term, window)
-                if i in gradients:
-                    targets[i] = window_of(gradients[i], term, window)
+            views.update({b: window_of(x, term, window) for b, x, term in cut})
             extents = tuple([(c, window[c].stop - window[c].start) for c, _ in self.tree.blocks])
-            sweep = self._sweep(extents, asked, cotangent.stride())
-            _run(sweep, values, window_of(cotangent, network.output, window), targets)
+            self._sweep(extents, asked, strides).run_into(views)
+        return blocks
 
     def _lower(self, extents: tuple[tuple[int, int], ...]) -> Program:
         """The plain program of a slice with these extents."""
@@ -187,9 +142,9 @@ class Passes:
 
     def _compile_sweep(
         self, extents: tuple[tuple[int, int], ...], asked: tuple[int, ...], cotangent: Strides
-    ) -> _Sweep:
+    ) -> Sweep:
         program, network = self._program(extents), self.tree.network
-        backward = backward_program(
+        steps = backward_steps(
             program,
             self._tape,
             label_strides(network.output, cotangent, program.sizes),
@@ -199,8 +154,10 @@ class Passes:
             },
             accumulate=bool(extents),
         )
-        runner = self._backend.compile_program(backward.program, self._job)
-        return _Sweep(runner, backward.values, backward.gradients)
+        layouts = {~i: self._layouts[i] for i in asked}
+        staged = not extents and not self._limited and len(self._layouts) > 2
+        build = self._backend.compile_program
+        return Sweep(steps, program, layouts, build, self._job, staged, self._share)
 
     def _fit(self, limit_bytes: float) -> None:
         """Slice until the backward pass needs no more than this, or little but fixed scratch."""
@@ -212,7 +169,7 @@ class Passes:
                 program = self._program(self.tree.blocks)
                 tape = sum([program.intermediates[b] for b in self._tape]) * item
                 sweep = self._sweep(self.tree.blocks, self.wanted, cotangent)
-                needed = tape + sweep.runner.workspace_bytes
+                needed = tape + sweep.workspace_bytes
                 if needed <= limit_bytes or held * item < limit_bytes / 8:
                     return
                 room = held * min(0.9, limit_bytes / needed)
@@ -230,11 +187,3 @@ class Passes:
         gradients = item * sum([math.prod(self._layouts[i][0]) for i in self.wanted])
         free = _USABLE * ((free_bytes(self._job.device) or math.inf) - gradients)
         return max(free, _SURELY_FREE_BYTES)
-
-
-def _run(
-    sweep: _Sweep, values: dict[int, Tensor], cotangent: Tensor, gradients: dict[int, Tensor]
-) -> None:
-    buffers = [*map(values.__getitem__, sweep.values), cotangent]
-    buffers += map(gradients.__getitem__, sweep.gradients)
-    sweep.runner(buffers[:-1], buffers[-1])

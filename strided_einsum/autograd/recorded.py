@@ -11,16 +11,11 @@ from torch import Tensor
 from ..backends.array import ArrayRunner
 from ..calls import Call, Signature
 from ..libraries import library
-from ..planning.subtrees import Part
-from ..tree import Tree
-from .memory import halves
 from .passes import Passes
 from .stepwise import Engine, evaluate
 from .taped import Einsum
 
 _TORCH = library("torch")
-#: How many times a tree may be cut in two: each piece costs a node of autograd's graph.
-_CUTS = 2
 
 
 class Recorded:
@@ -31,14 +26,12 @@ class Recorded:
 
     run: Callable[[Sequence[Tensor]], Tensor]
 
-    def __init__(self, call: Call, operands: Sequence[Tensor], engine: Engine, cuts: int) -> None:
+    def __init__(self, call: Call, operands: Sequence[Tensor], engine: Engine) -> None:
         tree, wanted = call.tree, _wanted(operands)
         if not wanted or call.is_view or isinstance(call.runner, ArrayRunner):
             self.run = call.run  # if anything is wanted, by operations that autograd sees
         elif call.runner is None or not Passes.exist_for(call, engine.choice):
             self.run = partial(evaluate, tree, engine=engine)
-        elif cuts and not _limited(call) and (pieces := halves(tree, wanted)):
-            self.run = _InParts(call.signature, *pieces, engine, cuts - 1)
         else:
             passes = Passes(call, operands, wanted)
             self.run = lambda tensors: Einsum.apply(passes, engine, *tensors)
@@ -46,45 +39,20 @@ class Recorded:
 
 def recorded(call: Call, operands: Sequence[Tensor], engine: Engine) -> Recorded:
     """The `Recorded` that `call` keeps for the gradients that `operands` require."""
-    return call.derive(_wanted(operands), lambda: Recorded(call, operands, engine, _CUTS))
+    return call.derive(_wanted(operands), lambda: Recorded(call, operands, engine))
 
 
-def replanned(
-    like: Signature, tree: Tree, operands: Sequence[Tensor], engine: Engine, order: str
-) -> Call:
-    """The call of `tree` on `operands`, with the options of `like` but no cast or scaling."""
-    options = replace(like.options, dtype=None, engine=engine.choice, order=order)
-    described = list(map(_TORCH.describe, operands))
-    return Call(Signature(_TORCH, like.device, tree.network, described, options), tree)
+def recorded_after_casts(call: Call, operands: Sequence[Tensor], engine: Engine) -> Recorded:
+    """The same for the contraction within `call`, whose caller casts, scales and fills `out`."""
+
+    def replan() -> Call:
+        was, described = call.signature, list(map(_TORCH.describe, operands))
+        order = "K" if was.out else was.options.order
+        options = replace(was.options, dtype=None, engine=engine.choice, order=order)
+        return Call(Signature(_TORCH, was.device, was.network, described, options), call.tree)
+
+    return recorded(call.derive(engine.choice, replan), operands, engine)
 
 
 def _wanted(operands: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple([i for i, x in enumerate(operands) if x.requires_grad])
-
-
-def _limited(call: Call) -> bool:
-    return bool(call.tree.blocks) or call.signature.options.path.limits_memory
-
-
-class _InParts:
-    """A tree run as its subtrees `parts` and the `rest`, each of which is recorded separately."""
-
-    def __init__(
-        self, whole: Signature, parts: list[Part], rest: Tree, engine: Engine, cuts: int
-    ) -> None:
-        self._whole, self._parts, self._rest = whole, parts, rest
-        self._engine, self._cuts = engine, cuts
-        self._pieces: dict[int, Recorded] = {}
-
-    def __call__(self, operands: Sequence[Tensor]) -> Tensor:
-        values = [
-            self._run(tree, [operands[i] for i in leaves], "K") if tree else operands[leaves[0]]
-            for leaves, tree in self._parts
-        ]
-        return self._run(self._rest, values, self._whole.options.order)
-
-    def _run(self, tree: Tree, operands: list[Tensor], order: str) -> Tensor:
-        if id(tree) not in self._pieces:  # a subtree's layout is known once it has run
-            call = replanned(self._whole, tree, operands, self._engine, order)
-            self._pieces[id(tree)] = Recorded(call, operands, self._engine, self._cuts)
-        return self._pieces[id(tree)].run(operands)

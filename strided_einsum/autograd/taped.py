@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -33,17 +34,18 @@ class Einsum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        passes, saved = ctx.passes, ctx.saved_tensors
+        passes, saved = ctx.passes, list(ctx.saved_tensors)
         count, asked = len(passes.tree.network.inputs), passes.wanted
         operands = saved[:count]
         if len(asked) > 1 and passes.predicted_seconds > count * _ASKING_SECONDS:
             edges = ctx.next_functions
             asked = tuple([i for i in asked if modes.asked_for(edges[i][0])]) or asked
-        if not torch.is_grad_enabled() and modes.bare([cotangent]):
-            gradients = passes.backward(operands, saved[count:], cotangent, asked)
+        if not torch.is_grad_enabled() and modes.bare([cotangent]) and passes.fits(operands):
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+            gradients: Sequence[Tensor] = passes.backward(saved, cotangent, asked)
         else:
             like: Any = {"dtype": cotangent.dtype, "device": cotangent.device}
             inputs = [torch.zeros(ctx.sole_shape, **like) if x is None else x for x in operands]
             function = partial(evaluate_flat, passes.tree, ctx.engine)
-            gradients = dict(zip(asked, pullback(function, inputs, asked, [cotangent])))
-        return None, None, *map(gradients.get, range(count))
+            gradients = pullback(function, inputs, asked, [cotangent])
+        return None, None, *map(dict(zip(asked, gradients)).get, range(count))

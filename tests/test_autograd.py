@@ -137,6 +137,15 @@ def test_hooks_may_change_the_layout_of_what_is_saved(rng):
     same_gradients(got, views[0] @ views[1] @ c, operands)
 
 
+def test_changing_one_gradient_leaves_the_others_valid(rng):
+    operands = leaves(rng, [(2, 2)] * 20, "c16")
+    got = se.einsum(letters([(i, (i + 1) % 20) for i in range(20)]), *operands)
+    first, second, *_ = torch.autograd.grad(got.real, operands)
+    product = (first * operands[0]).sum().real
+    second.zero_()
+    near(torch.autograd.grad(product, operands[0])[0], host(first.conj()), first)
+
+
 def test_out_that_autograd_saved_is_caught(rng):
     a, b, c = make(rng, "torch", [(3, 3)] * 3)
     loss = (a.requires_grad_() * c).sum()

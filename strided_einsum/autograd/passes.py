@@ -115,9 +115,12 @@ class Passes:
             blocks = self._run_slices(live, asked)
         else:
             blocks = self._sweep((), asked, live[~count].stride()).run(live, self._diagonal)
-        for block in blocks if conjugate else ():
+        if not conjugate:
+            return [live[~i] for i in asked]
+        for block in blocks:
             block.conj_physical_()
-        return [live[~i] for i in asked]
+        # `data` is no view to autograd, so changing one in place leaves its neighbours valid.
+        return [live[~i].data for i in asked]
 
     def _run_slices(self, live: dict[int, Any], asked: tuple[int, ...]) -> list[Tensor]:
         """As `Sweep.run`, adding up the slices' gradients."""

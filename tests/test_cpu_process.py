@@ -129,8 +129,8 @@ def test_the_kernels_compile_for_neon():
     jit.load_module = compile_only
     for dtype in ("f4", "f8", "c8", "c16", "i4", "?"):
         a, b = np.empty((300, 90, 310), dtype), np.empty((310, 300, 95), dtype)
-        se.plan("abc,cad->db", a, b, threads=2), se.plan("abc,abc->a", a, a)
+        str(se.plan("abc,cad->db", a, b, threads=2)), str(se.plan("abc,abc->a", a, a))
     floats = [text for name, text in listings.items() if name.startswith("gemm_kernel_float")]
-    print(len(floats) >= 4 and all("fmla" in text for text in floats), "pool_worker" in listings)
+    print(len(floats) >= 4 and all("fmla" in text for text in floats), "pool_parallel" in listings)
     """
     assert run(code) == "True True"

@@ -1,6 +1,7 @@
 """Calls that must be refused."""
 
 import numpy as np
+import pytest
 from support.libraries import both, table
 from support.operands import make
 from support.oracle import refused

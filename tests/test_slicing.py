@@ -102,7 +102,7 @@ class TestPlans:
         assert info.multiplications == net.walk(path)[0]
 
     def test_a_long_label_is_cut_into_blocks(self):
-        _, info = se.contract_path("ab,bc,cd", *[(4000, 4000)] * 3, memory_limit="16MB")
+        _, info = se.contract_path("ab,bc,cd", *[(4000, 4000)] * 3, memory_limit="21MB")
         assert info.slices == 8 and min(info.sliced.values()) >= 500
         assert info.multiplications == 2 * 4000**3 and info.peak_bytes == 16e6
 

@@ -48,6 +48,11 @@ class PathOptions:
     progress: bool | None = None
 
     @property
+    def usable_bytes(self) -> int | None:
+        """`max_bytes`, less what is lost where large buffers are rounded up to huge pages."""
+        return self.max_bytes and self.max_bytes - min(4 << 20, self.max_bytes // 2)
+
+    @property
     def limits_memory(self) -> bool:
         """Whether the caller asks for slices, or sets a limit that may need them."""
         return self.max_elements is not None or self.max_bytes is not None or self.slices > 1

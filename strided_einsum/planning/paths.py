@@ -103,7 +103,7 @@ def _within(search: Search, costs: Costs, limits: Limits) -> Tree:
     reshapes = options.optimize in SEARCHES and options.optimize != "greedy" and not options.sliced
     if limits.target(costs) is not None:
         return fit(search, tree, limits, reshapes)
-    if reshapes and search.anneals and options.limits_memory and search.has_budget:
+    if reshapes and search.anneals and options.limits_memory and search.is_explicit:
         # It fits as it is, so the time that was set aside for slicing goes to the tree.
         merges = search.annealed(tree.merges, search.budget(math.inf), max(costs.width, 1))
         better = Costs(Tree(tree.network, merges))
@@ -116,7 +116,11 @@ def _limits(search: Search) -> Limits:
     width = options.max_elements or math.inf
     if isinstance(width, str):
         width = max(map(network.size, (*network.inputs, network.output)))
-    peak = math.inf if options.max_bytes is None else options.max_bytes // search.machine.item_bytes
+    peak = (
+        math.inf
+        if options.usable_bytes is None
+        else options.usable_bytes // search.machine.item_bytes
+    )
     return Limits(width, peak, options.slices)
 
 

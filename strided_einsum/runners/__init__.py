@@ -25,7 +25,7 @@ def build(job: Job, options: Options) -> tuple[Job, Runner]:
     search could only estimate.
     """
     runner = _runner(job, options)
-    limit = options.path.max_bytes
+    limit = options.path.usable_bytes
     while limit is not None and runner.workspace_bytes > limit:
         smaller = _halved(job, limit / runner.workspace_bytes)
         leaner = _runner(smaller, options)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ... import progress
 from ...tree import Tree
@@ -28,43 +29,57 @@ _SWEEPS = 100, 3000
 #: Joint annealing's share of a chain, and the sweeps of one run per cut, at least and at most.
 _JOINT_SHARE, _JOINT_SWEEPS = 0.7, (100, 5000)
 _MAX_ROUNDS_UNANNEALED = 8
-#: The least effort where the tree may change, and the most where it may not.
-_LEAST_EFFORT, _KEPT_EFFORT = 0.01, 0.1
+#: Without an explicit budget: the least effort, the first round's, and all for a kept pairing.
+_LEAST_EFFORT, _FIRST_EFFORT, _KEPT_EFFORT = 0.01, 0.5, 0.1
 
 
 def fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
     """`tree` sliced to fit `limits`. Its pairing is kept unless `reshapes`."""
-    objective, network = search.objective, tree.network
+    objective, machine, network = search.objective, search.machine, tree.network
     anneals = reshapes and search.anneals
     forest = _without_small_tensors(tree, limits) if anneals else None
     start = Tree(forest.remainder(), forest.restricted(tree.merges)) if forest else tree
 
     began = time.perf_counter()
-    plain = slice_to_fit(start, limits, objective)
-    budget = search.budget(plain.seconds(search.machine))
-    effort = max(budget.effort, _LEAST_EFFORT) if reshapes else min(budget.effort, _KEPT_EFFORT)
+    best = slice_to_fit(start, limits, objective)
     # A round that is under way at the deadline needs about as long to finish as that one took.
-    budget = Budget(effort, 0.95 * budget.seconds - (time.perf_counter() - began))
-    anneals = anneals and plain.seconds(search.machine) > WORTH_SECONDS
+    reserve = time.perf_counter() - began
+    anneals = anneals and best.seconds(machine) > WORTH_SECONDS
     exact = reshapes and 2 < len(network.inputs) <= FEW
+    chain = partial(_Chain, start, limits, objective, anneals, exact)
+    if anneals and search.is_explicit:
+        budget = search.budget(math.inf)
+        budget = Budget(budget.effort, 0.97 * budget.seconds - reserve)
+        best = _improved(search, chain, best, budget)
+    else:
+        # In ever longer rounds, in proportion to the time that slicing adds, while they pay.
+        unsliced, before = Costs(start).seconds(machine), math.inf
+        spent, most = 0.0, _FIRST_EFFORT if anneals or exact else _KEPT_EFFORT
+        while (seconds := best.seconds(machine)) < 0.9 * before or not spent:
+            budget = search.budget(seconds - unsliced if seconds < math.inf else seconds)
+            effort = min(max(budget.effort, _LEAST_EFFORT) - spent, most)
+            if effort < spent or (spent and not anneals):
+                break
+            best = _improved(search, chain, best, Budget(effort, budget.seconds))
+            before, spent, most = seconds, spent + effort, 4 * most
+    if forest:
+        whole = Tree(network, forest.completed(best.tree.merges), best.tree.blocks)
+        best = slice_to_fit(whole, limits, objective)
+    return best.tree
 
-    workers = count_workers(search.threads, budget) if anneals else 1
-    chains = workers if effort == math.inf else 2 if effort > 0.5 else 1
-    each = Budget(effort / chains, budget.seconds / -(-chains // workers))
-    stop = Stop()
-    draws = [random.Random(search.draw.getrandbits(63)) for _ in range(chains)]
-    tasks = [
-        _Chain(plain.tree, start, limits, objective, each, anneals, exact, stop, d) for d in draws
-    ]
+
+def _improved(search: Search, chain: Callable[..., _Chain], best: Costs, budget: Budget) -> Costs:
+    """The best tree of a few independent chains."""
+    workers = count_workers(search.threads, budget) if budget.effort > _FIRST_EFFORT else 1
+    count = workers if budget.effort == math.inf else 2 if budget.effort > _FIRST_EFFORT else 1
+    each, stop = Budget(budget.effort / count, budget.seconds / -(-count // workers)), Stop()
+    draws = [random.Random(search.draw.getrandbits(63)) for _ in range(count)]
     try:
         with progress.watching("slicing", budget.wall_seconds(workers), search.options.progress):
-            best = min(run_all(tasks, workers), key=lambda found: Costs(found).total(objective))
+            found = run_all([chain(best.tree, each, stop, draw) for draw in draws], workers)
     finally:
         stop.requested = True
-    if forest:
-        whole = Tree(network, forest.completed(best.merges), best.blocks)
-        return slice_to_fit(whole, limits, objective).tree
-    return best
+    return min(map(Costs, found), key=lambda costs: costs.total(search.objective))
 
 
 def _without_small_tensors(tree: Tree, limits: Limits) -> Forest | None:
@@ -79,13 +94,13 @@ def _without_small_tensors(tree: Tree, limits: Limits) -> Forest | None:
 class _Chain:
     """Cuts a tree to fit, and then keeps undoing some cuts and redoing them."""
 
-    plain: Tree  # cut without reshaping
-    start: Tree
+    start: Tree  # without cuts
     limits: Limits
     objective: Objective
-    budget: Budget
     anneals: bool
     exact: bool
+    known: Tree  # that fits
+    budget: Budget
     stop: Stop
     draw: random.Random
     _spent: float = 0.0
@@ -95,8 +110,8 @@ class _Chain:
     def __call__(self) -> Tree:
         self._deadline = time.perf_counter() + self.budget.seconds
         reshape = self._reshape if self.anneals or self.exact else None
-        best, rounds = Costs(self.plain), 0
-        with suppress(TooLarge):  # an attempt ran out of slices, where `plain` did not
+        best, rounds = Costs(self.known), 0
+        with suppress(TooLarge):  # an attempt ran out of slices, where `known` did not
             for other in self._openings() if reshape else ():
                 best = self._better(best, other)
             while not self._over() and (self.anneals or rounds < _MAX_ROUNDS_UNANNEALED):

@@ -57,9 +57,9 @@ class Search:
         return self._name in ("auto", "anneal", "optimal") and count > FEW and fits
 
     @property
-    def has_budget(self) -> bool:
+    def is_explicit(self) -> bool:
         """Whether the caller, rather than the predicted run time, sets the length of the search."""
-        return self._name == "anneal"
+        return self._name == "anneal" or bool(self.options.effort or self.options.max_time)
 
     def merges(self, share: float = 1.0) -> Merges:
         """The best tree without slices, found with `share` of an explicit budget."""

@@ -199,8 +199,10 @@ class TestCompiler:
         run_python(code)
 
     def test_a_cache_spares_numba_and_a_broken_one_is_ignored(self, tmp_path):
+        environment = dict(STRIDED_EINSUM_CACHE=str(tmp_path), NUMBA_DISABLE_JIT="1")
+
         def search():
-            return run_python(self.search, STRIDED_EINSUM_CACHE=str(tmp_path)).splitlines()
+            return run_python(self.search, **environment).splitlines()
 
         path, compiled = search()
         assert compiled == "True" and search() == [path, "False"]

@@ -130,7 +130,10 @@ def _known_name(name: str) -> str:
     if name not in SEARCHES:
         from opt_einsum.paths import get_path_fn
 
-        get_path_fn(name)  # raises KeyError, as NumPy does, with the registered names
+        try:
+            get_path_fn(name)
+        except KeyError:  # which is what NumPy and opt_einsum raise
+            raise KeyError(f"optimize={name!r} is none of {SEARCHES}, nor opt_einsum's") from None
     return name
 
 

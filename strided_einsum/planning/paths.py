@@ -24,6 +24,8 @@ __all__ = ["PathOptions", "check_result_fits", "find_tree", "search_tree"]
 _ONLY_MERGES: tuple[Merges, ...] = ((), ((0, 1),))
 #: Less memory than this is taken to be there, without asking the system.
 _SURELY_FREE_BYTES = 64 << 20
+#: No device takes years over this many multiplications.
+_SURELY_QUICK = 1 << 45
 #: The share of free memory that intermediates may fill: an arena has gaps, and kernels scratch.
 _USABLE = 0.75
 
@@ -37,11 +39,11 @@ def find_tree(
     """
     count = len(network.inputs)
     volume = math.prod(network.sizes) if count <= 8 else math.inf
-    small = volume * 16 * count < _SURELY_FREE_BYTES
-    if count <= 2 and small and options.is_free:
+    if count <= 2 and volume < _SURELY_QUICK and options.is_free:
         return Tree(network, _ONLY_MERGES[count - 1])
     search = Search(network, options, machine(dtype, device, threads), threads)
     tree = _unsliced(search)
+    small = volume < _SURELY_FREE_BYTES // (16 * count)
     if 0 in network.sizes or (small and not options.limits_memory) or device == "meta":
         return tree
     costs = Costs(tree)
@@ -136,8 +138,6 @@ def _free_elements(costs: Costs, item_bytes: int, device: str) -> float:
 
 
 def _check_time(costs: Costs, search: Search) -> None:
-    if costs.tree.slices == 1 and costs.tree.multiplications < 2**40 and len(costs.tree.legs) > 3:
-        return
     if (seconds := costs.seconds(search.machine)) > HOPELESS_SECONDS:
         raise RuntimeError(
             f"refusing a contraction that would take about {spell_seconds(seconds)}: "

@@ -7,6 +7,7 @@ it. They allocate nothing and need no runtime.
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module, resources
@@ -31,6 +32,7 @@ def _load(module: str, name: str, count: int) -> Callable[..., int]:
     folder, symbol = resources.files(__name__), f"search_{name}"
     files = ("__init__", "bitsets", module)
     sources = "".join([folder.joinpath(f"{file}.py").read_text("utf-8") for file in files])
+    sources += os.environ.get("NUMBA_OPT", "")  # unoptimized code must not outlive the setting
     address = load_module(symbol, sources, lambda: _translate(module, name, symbol))
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(address)
 
@@ -44,7 +46,12 @@ def _translate(module: str, name: str, symbol: str) -> str:
     word, pointer = numba.types.int64, numba.types.CPointer
     types = {"int": word, "Ints": pointer(word), "Floats": pointer(numba.types.float64)}
     *parameters, result = [types[kind] for kind in function.__annotations__.values()]
-    compiled = numba.cfunc(result(*parameters), error_model="numpy", _nrt=False)(function)
+    config: Any = numba.config
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # set to debug the caller's own code
+    try:
+        compiled = numba.cfunc(result(*parameters), error_model="numpy", _nrt=False)(function)
+    finally:
+        config.DISABLE_JIT = disabled
     context = llvm.create_context()
     code = llvm.parse_assembly(compiled.inspect_llvm(), context)
 

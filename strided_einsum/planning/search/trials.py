@@ -78,9 +78,10 @@ class Candidate(NamedTuple):
     def merges(self) -> Merges:
         kids = self.kids.tolist()
         count = (len(kids) + 1) // 2
-        order = [len(kids) - 1]
-        for node in order:
-            order.extend([kid for kid in kids[node] if kid >= count])
+        order, stack = [], [len(kids) - 1]
+        while stack:  # depth first, so that running the merges in turn holds little at once
+            order.append(stack.pop())
+            stack.extend([kid for kid in kids[order[-1]] if kid >= count])
         order.reverse()
         name = {node: new for new, node in enumerate(order, count)}
         return tuple([(name.get(a, a), name.get(b, b)) for a, b in map(kids.__getitem__, order)])

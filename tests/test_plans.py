@@ -1,6 +1,7 @@
 """`plan`: reuse, explanation and constants."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def test_other_layouts_and_out(rng):
     a, b, c = make(rng, "np", SHAPES)
     p = pickle.loads(pickle.dumps(se.plan(EQ, a, b, c)))
     near(p(embedded(a, step=2), np.asfortranarray(b), c.tolist()), a @ b @ c, a)
+    near(p(a, b, weakref.proxy(c)), a @ b @ c, a)
     out = np.ones((4, 70))
     assert p(a, b, c, out=out, alpha=2, beta=3) is out
     near(out, 2 * a @ b @ c + 3, a)

@@ -23,7 +23,7 @@ from .signature import target
 if TYPE_CHECKING:
     from .info import PathInfo
 
-_array_key = attrgetter("__class__", "shape", "strides", "dtype")
+_array_key = attrgetter("shape", "strides", "dtype")
 #: Once the tree is known, these options have nothing left to decide.
 _SEARCH_ONLY = ("optimize", "max_time", "effort", "seed", "sliced")
 
@@ -44,7 +44,7 @@ class Plan:
         self._key = None  # that of NumPy operands which need no dispatch
         if signature.library.NAME == "numpy" and all([x.plain for x in signature.operands]):
             self._key = [
-                (np.ndarray, x.shape, tuple([s * x.dtype.itemsize for s in x.strides]), x.dtype)
+                (x.shape, tuple([s * x.dtype.itemsize for s in x.strides]), x.dtype)
                 for x in signature.operands
             ]
 
@@ -118,10 +118,7 @@ class Plan:
         self._call = Call(self._signature)
 
     def _matches(self, operands: Sequence[Array]) -> bool:
-        try:
-            return self._key is not None and self._key == list(map(_array_key, operands))
-        except AttributeError:
-            return False
+        return {*map(type, operands)} == {np.ndarray} and self._key == [*map(_array_key, operands)]
 
 
 def join_arguments(subscripts: Subscripts, operands: Sequence[Array]) -> list[Any]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib import import_module
 from numbers import Integral
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,10 @@ from .cache import CALLS, clear, plan_call, scalar_key
 from .equation import split_arguments
 from .job import Array
 from .libraries import library
-from .libraries.numpy import as_array
+from .libraries.numpy import as_array, layout_key
 from .options import freeze
 
 _NUMPY = library("numpy")
-_array_key = attrgetter("__class__", "shape", "strides", "dtype")
 
 
 def einsum(
@@ -57,9 +55,8 @@ def einsum(
         if out is None and alpha == 1 and beta == 0:
             operands = args[1:]
             try:
-                call = CALLS[
-                    args[0], options and freeze(options) or None, *map(_array_key, operands)
-                ]
+                frozen = freeze(options) if options else None
+                call = CALLS[args[0], frozen, *map(type, operands), *map(layout_key, operands)]
             except (KeyError, AttributeError):
                 pass
             else:
@@ -82,11 +79,12 @@ def _dispatch(args: Sequence[Any], out: Any, alpha: Any, beta: Any, options: Any
     operands = [
         x if type(x) is np.ndarray else as_array(x, f"operand {i}") for i, x in enumerate(operands)
     ]
-    key: tuple[Any, ...] = (subscripts, freeze(options) or None, *map(_array_key, operands))
+    key: tuple[Any, ...] = (subscripts, freeze(options) or None, *map(type, operands))
+    key += tuple(map(layout_key, operands))
     target = None if out is None else _checked_out(out)
     simple = out is None and alpha == 1 and beta == 0
     if not simple:
-        key += (scalar_key(alpha, beta), None if out is None else _array_key(target))
+        key += (scalar_key(alpha, beta), None if out is None else layout_key(target))
     call = CALLS.get(key) or plan_call(
         key, _NUMPY, "cpu", subscripts, operands, target, alpha, beta, options
     )

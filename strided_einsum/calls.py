@@ -71,7 +71,8 @@ class Call:
         self.runner: Runner | None = None
         self.result_strides = _ordered_strides(signature)
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
-        self._folds_alpha = signature.alpha is not None and name not in _HALVES
+        self._halves = name in _HALVES
+        self._folds_alpha = signature.alpha is not None and not self._halves
         self._direct &= self._folds_alpha or signature.alpha is None
         self._copies = {
             position: _compact_strides(operand)
@@ -107,7 +108,8 @@ class Call:
         inputs = list(operands)
         for position, strides in self._copies.items():
             inputs[position] = self._convert(inputs[position], strides)
-        if self._direct and any(library.may_overlap(out, x) for x in inputs):
+        rounds = self._halves and beta != 0 and beta != 1
+        if self._direct and (rounds or any(library.may_overlap(out, x) for x in inputs)):
             return self._indirect(operands, out, alpha, beta)
         if self._folds_alpha:
             inputs.append(library.scalar(alpha, self.work_dtype, device))
@@ -139,7 +141,7 @@ class Call:
 
     @cached_property
     def _indirect(self) -> Call:
-        """The same call through a temporary result, for an `out` that overlaps an operand."""
+        """The same call through a temporary result, for an `out` that cannot be written first."""
         return Call(self.signature, self.tree, direct=False)
 
     def _job(self, dtype: str) -> Job:
@@ -204,12 +206,13 @@ class Call:
 
     def _deliver(self, result: Array, out: Array | None, alpha: Any, beta: Any) -> Array:
         library = self.signature.library
+        wide = library.as_dtype("float32") if self._halves else self.work_dtype
         if alpha != 1:
-            result = result * alpha
+            result = self._new(wide, result) * alpha
         if out is not None:
-            library.assign(out, result + beta * out if beta != 0 else result)
+            library.assign(out, result + beta * self._new(wide, out) if beta != 0 else result)
             return out
-        if self.dtype != self.work_dtype:
+        if self.dtype != self.work_dtype or alpha != 1:
             result = self._new(self.dtype, result, library.describe(result).strides)
         return result if library.NAME != "numpy" or self.signature.network.output else _item(result)
 
@@ -305,21 +308,9 @@ def _writable_directly(out: Operand, dtype: Dtype) -> bool:
 
 
 def _with_scalar(tree: Tree) -> Tree:
-    """`tree` with one more operand, a scalar, which multiplies the smallest tensor."""
-    network, count = tree.network, len(tree.network.inputs)
-    smallest = min(range(len(tree.legs)), key=lambda node: network.size(tree.legs[node]))
-    merges: list[tuple[int, int]] = []
-    renamed = list(range(count))
-
-    def merge(a: int, b: int) -> int:
-        merges.append((a, b))
-        return count + len(merges)
-
-    for node in range(len(tree.legs)):
-        if node >= count:
-            a, b = tree.merges[node - count]
-            renamed.append(merge(renamed[a], renamed[b]))
-        if node == smallest:
-            renamed[node] = merge(renamed[node], count)
-    scaled = replace(network, inputs=(*network.inputs, ()))
+    """`tree` with one more operand, a scalar. It multiplies last, so no operand overflows."""
+    count = len(tree.network.inputs)
+    merges = [(a + (a >= count), b + (b >= count)) for a, b in tree.merges]
+    merges.append((count + len(merges) if merges else 0, count))
+    scaled = replace(tree.network, inputs=(*tree.network.inputs, ()))
     return replace(tree, network=scaled, merges=tuple(merges))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from numbers import Integral
 from typing import Any
 
 from .network import Network
@@ -33,14 +32,19 @@ def split_arguments(args: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]]:
     if len(args) < 2:
         raise ValueError("einsum needs an equation, or a list of labels after each operand")
     try:
-        terms = tuple([tuple(term) for term in args[1::2]])
-        subscripts = terms, tuple(args[-1]) if len(args) % 2 else None
+        terms = tuple(map(_sublist, args[1::2]))
+        subscripts = terms, _sublist(args[-1]) if len(args) % 2 else None
         hash(subscripts)
     except TypeError:
         raise TypeError(
             "einsum takes an equation string first, or a list of hashable labels after each operand"
         ) from None
     return subscripts, args[: 2 * len(terms) : 2]
+
+
+def _sublist(labels: Any) -> Term:
+    """Labels held in arrays or tensors count by value, though tensors hash by identity."""
+    return tuple([x if type(x) is int or not hasattr(x, "item") else x.item() for x in labels])
 
 
 def parse(subscripts: Subscripts, shapes: Sequence[Sequence[int]]) -> Network:
@@ -165,8 +169,7 @@ def _output(
         output = _expand(output, width)
     for name in output:
         if name not in labels:
-            shown = int(name) if isinstance(name, Integral) else name
-            raise ValueError(f"output label {shown!r} is in no operand")
+            raise ValueError(f"output label {name!r} is in no operand")
     if len(set(output)) != len(output):
         repeated = Counter(output).most_common(1)[0][0]
         raise ValueError(f"output label {repeated!r} appears more than once")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ as_dtype = np.dtype
 can_cast = np.can_cast
 broadcast = np.broadcast_to
 may_overlap = np.may_share_memory
+#: With its exact type, all that a plan depends on. Proxies fake `__class__`, so that is no part.
+layout_key = attrgetter("shape", "strides", "dtype")
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -38,8 +40,9 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def strides(array: Array) -> tuple[int, ...]:
+    """In elements. Only a broadcast axis gets 0, even if a stride is less than one element."""
     item = array.itemsize or 1
-    return tuple([stride // item for stride in array.strides])
+    return tuple([stride // item or int(stride > 0) for stride in array.strides])
 
 
 def describe(array: Array) -> Operand:

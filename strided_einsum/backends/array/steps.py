@@ -46,7 +46,8 @@ class StepBuilder:
         plain = (left, right, kept) == (batch + m + k, batch + k + n, batch + m + n)
         vectors = not batch and len(kept) < 2 and self._job.dtype != "object"
         plain = plain and len(k) == 1 and (len(m) == len(n) == 1 or vectors)
-        reuses = min(shape[1:]) > 1 and size(distinct) > _LOOP_MULTIPLICATIONS
+        # Plain loops suit a step that visits no element twice, or a tiny one.
+        reuses = size(distinct) > max(_LOOP_MULTIPLICATIONS, *map(size, (left, right, kept)))
 
         function: _Function
         if plain:

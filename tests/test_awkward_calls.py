@@ -1,0 +1,52 @@
+"""Calls in which a shortcut of the front end could change the answer."""
+
+import weakref
+
+import numpy as np
+import pytest
+from support.libraries import both, torch
+from support.operands import host, put
+
+import strided_einsum as se
+
+engines = pytest.mark.parametrize("engine", ["auto", "compiled"])
+
+
+def test_a_stride_of_less_than_an_item_is_no_broadcast():
+    windows = np.ndarray((5,), "<u4", bytes(range(8)), strides=(1,))
+    assert se.permute(windows).tolist() == windows.tolist()
+    assert se.einsum("i->", windows) == np.einsum("i->", windows)
+
+
+def test_torch_labels_count_by_value():
+    a, b = torch.ones(2, 3), torch.ones(3, 2)
+    assert se.einsum(a, torch.tensor([0, 1]), b, torch.tensor([1, 2])).tolist() == [[3, 3]] * 2
+
+
+def test_a_proxy_is_not_read_as_an_array(rng):
+    a, b = rng.integers(9, size=(2, 200, 200))
+    for call in (lambda *x: se.einsum("ij,jk", *x), se.plan("ij,jk", a, b)):
+        assert np.array_equal(call(a, b), a @ b)
+        assert np.array_equal(call(a, weakref.proxy(b)), a @ b)
+
+
+@both
+@engines
+@pytest.mark.parametrize("small, alpha", [(1e30, 1e10), (1e-30, 1e-20)])
+def test_alpha_scales_the_result_and_no_operand(lib, engine, small, alpha):
+    a, b = np.full(2, small, "f4"), np.full((2, 50), 1 / small, "f4")
+    got = se.einsum("k,kn->n", put(lib, a), put(lib, b), alpha=alpha, engine=engine)
+    np.testing.assert_allclose(host(got), 2 * alpha, rtol=1e-5)
+
+
+@both
+@engines
+def test_beta_times_a_half_is_not_rounded(lib, engine):
+    a, b, out = (put(lib, np.array([x], "f2")) for x in (-250, 128, 40_000))
+    se.einsum("i,i->i", a, b, out=out, beta=2, engine=engine)
+    assert host(out).tolist() == [48_000]
+
+
+def test_sums_of_one_operand_come_before_the_product():
+    [step] = se.plan("i,j->", np.ones(15_000), np.ones(15_000)).steps()[-1:]
+    assert step.kernel != "numpy.einsum"

@@ -29,6 +29,7 @@ from .calls import Call
 from .equation import Subscripts, parse
 from .libraries import library
 from .libraries.numpy import as_array
+from .libraries.torch import require_storage
 from .options import freeze
 from .planning.axes import c_strides
 
@@ -62,9 +63,11 @@ def contract(
         key = subscripts, options and freeze(options) or None, len(operands), is_grad_enabled()
         for matches, planned in _RECENT.get(key, ()):
             if matches(*operands) and (call := planned()):
+                if operands[0].is_cpu:  # a GPU reports the fault itself, and its calls are short
+                    require_storage(operands)
                 return call.run(operands)
 
-    given, operands = operands, _as_tensors(operands, out)
+    given, operands = operands, _as_tensors(operands, out, options.get("dtype"))
     if modes.autocasting():
         if out is None and options.get("dtype") is None:
             operands = _autocast(subscripts, operands)
@@ -74,6 +77,7 @@ def contract(
     everything = operands if out is None else [*operands, out]
     if not modes.bare(everything):
         return _compose(subscripts, operands, out, alpha, beta, options, _transformed)
+    require_storage(everything)
     if is_grad_enabled() and any([x.requires_grad for x in everything]):
         if key is None or not _uniform(operands, options):
             return _compose(subscripts, operands, out, alpha, beta, options, _again)
@@ -220,23 +224,31 @@ def _autocast(subscripts: Subscripts, operands: Sequence[Tensor]) -> list[Tensor
     ]
 
 
-def _as_tensors(operands: Sequence[Any], out: Any) -> Sequence[Tensor]:
+def _as_tensors(operands: Sequence[Any], out: Any, dtype: Any) -> Sequence[Tensor]:
     """`operands` itself if it needs no conversion. CPU scalars follow the other tensors."""
     if out is not None and not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor, as the operands are, not {type(out).__name__}")
     found = [x for x in operands if isinstance(x, Tensor)]
     like = next((x for x in found if not x.is_cpu), found[0])
     tensors = [_as_tensor(x, position, like) for position, x in enumerate(operands)]
+    numbers = [x for x in tensors if not isinstance(x, Tensor)]
+    if numbers:  # a number widens the kind of the result, and is rounded only to its precision
+        typed = [x.dtype for x in (*tensors, out) if isinstance(x, Tensor)]
+        if dtype is not None:
+            typed = [_TORCH.as_dtype(dtype)]
+        wide = {"dtype": _TORCH.promote(typed, numbers), "device": like.device}
+        return [x if isinstance(x, Tensor) else torch.full((), x, **wide) for x in tensors]
     return operands if all(map(is_, tensors, operands)) else tensors
 
 
-def _as_tensor(x: Any, position: int, like: Tensor) -> Tensor:
+def _as_tensor(x: Any, position: int, like: Tensor) -> Any:
+    """`x` as a tensor, unless it is a Python number."""
     if isinstance(x, Tensor):
         if x.layout is not torch.strided or x.is_nested:
             kind = "is nested" if x.is_nested else f"has layout {x.layout}"
             raise TypeError(f"operand {position} {kind}: make it dense first")
         return x.to(like.device) if x.is_cpu and not like.is_cpu and not x.ndim else x
     if isinstance(x, int | float | complex) and not hasattr(x, "dtype"):
-        return torch.full((), x, dtype=torch.result_type(like, x), device=like.device)
+        return x
     array = as_array(x, f"operand {position}")
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="))).to(like.device)

@@ -146,6 +146,30 @@ def test_changing_one_gradient_leaves_the_others_valid(rng):
     near(torch.autograd.grad(product, operands[0])[0], host(first.conj()), first)
 
 
+def test_numbers_are_rounded_only_to_the_result(rng):
+    a, b, c = (
+        torch.ones(1, dtype=t, device=DEVICE) for t in (torch.int64, torch.double, torch.half)
+    )
+    assert se.einsum("i,i,->", a, b, 0.1).item() == 0.1
+    assert se.einsum("i,i,->", c, b, 1e5).item() == 1e5
+    assert se.einsum("i,->", c, 0.1, dtype=torch.double).item() == 0.1
+    assert se.einsum("i,->", c, 0.5).dtype == torch.half
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a warm call on a GPU leaves this to the device")
+def test_freed_storage_is_refused(rng):
+    a, b = leaves(rng, [(300, 300), (301, 300)])
+    view = b[1:]
+    loss = se.einsum("ab,bc->ac", a, view).sum()
+    b.untyped_storage().resize_(0)
+    for call in [
+        loss.backward,
+        *[functools.partial(se.einsum, e, a, view) for e in ("ab,bc->ac", "ab,cb")],
+    ]:
+        with pytest.raises(RuntimeError, match="no memory"):
+            call()
+
+
 def test_out_that_autograd_saved_is_caught(rng):
     a, b, c = make(rng, "torch", [(3, 3)] * 3)
     loss = (a.requires_grad_() * c).sum()

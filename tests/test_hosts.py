@@ -1,5 +1,7 @@
 """Other libraries, run for real on the engine."""
 
+from functools import partial
+
 import numpy as np
 import opt_einsum
 import pytest
@@ -75,15 +77,15 @@ def test_xarray(rng):
         xarray.testing.assert_allclose(got, xarray.dot(a, b, dim=dim))
 
 
-@cases("dense", [False, True])
-def test_quimb_dmrg(dense):
+@cases("routed", [False, True])
+def test_quimb_dmrg(routed):
     qtn = pytest.importorskip("quimb.tensor")
     hamiltonian = qtn.MPO_ham_heis(8)
     exact = np.linalg.eigvalsh(hamiltonian.to_dense())[0]
     start = qtn.MPS_rand_state(8, 4, seed=0)
-    with se.route_quimb():
+    with se.route_quimb() if routed else qtn.contract_backend(BACKEND):
         dmrg = qtn.DMRG2(hamiltonian, bond_dims=16, p0=start)
-        dmrg.opts["local_eig_ham_dense"] = dense
+        dmrg.opts["local_eig_ham_dense"] = not routed
         on_engine(lambda: dmrg.solve(tol=1e-8))
     assert dmrg.energy == pytest.approx(exact, abs=1e-6)
     assert qtn.get_contract_backend() is qtn.get_tensor_linop_backend() is None
@@ -93,9 +95,23 @@ def test_quimb_circuit():
     qtn = pytest.importorskip("quimb.tensor")
     circuit = lambda: qtn.circ_ansatz_1D_brickwork(6, 4, seed=0)
     want = circuit().to_dense()[0b010011, 0]
-    with se.route_quimb():
+    with qtn.contract_backend(BACKEND):
         assert on_engine(lambda: circuit().amplitude("010011")) == pytest.approx(want)
         assert len(list(circuit().sample(2, seed=0))) == 2
+    with se.route_quimb():
+        assert circuit().amplitude("010011") == pytest.approx(want)
+
+
+@cases("output", ["ad", "abd"])
+def test_quimb_routing_takes_large_pairs(rng, output):
+    qtn = pytest.importorskip("quimb.tensor")
+    for side, taken in [(8, False), (64, True)]:
+        a, b = make(rng, "np", [(side, side, side), (side, side, 3)])
+        network = qtn.Tensor(a, tuple("abc")) & qtn.Tensor(b, tuple("cbd"))
+        with se.route_quimb():
+            used, got = uses_engine(partial(network.contract, output_inds=tuple(output)))
+        assert used == taken
+        agree(got.data, *expect(f"abc,cbd->{output}", [a, b]))
 
 
 @cases("method", ["CCSD", "UCCSD", "GCCSD"])

@@ -15,6 +15,7 @@ from .. import execute
 from ..calls import Call
 from ..job import ITEM_BYTES, Job
 from ..libraries import library
+from ..libraries.torch import require_storage
 from ..model.machine import free_bytes
 from ..planning.axes import c_strides
 from ..planning.lowering import label_strides
@@ -106,6 +107,7 @@ class Passes:
         emptied, so that the tape can die on the way.
         """
         count = len(self._layouts)
+        require_storage([x for x in (*saved[:count], cotangent) if x is not None])
         live = dict(zip([*range(count), *self._tape], saved))
         saved.clear()
         # torch's convention, `cotangent * conj(others)`, with two conjugations in place of many.

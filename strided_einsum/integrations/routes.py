@@ -55,12 +55,12 @@ def route_dask(**options: Any) -> ExitStack:
 
 
 def route_quimb() -> ExitStack:
-    """Make the engine quimb's backend for contractions and for the operators of DMRG."""
+    """Make the engine quimb's backend for large contractions and for the operators of DMRG."""
     import quimb.tensor
 
     stack = ExitStack()
-    for backend in (quimb.tensor.contract_backend, quimb.tensor.tensor_linop_backend):
-        stack.enter_context(backend("strided_einsum", set_globally=True))
+    stack.enter_context(quimb.tensor.contract_backend(f"{__package__}.one_off", set_globally=True))
+    stack.enter_context(quimb.tensor.tensor_linop_backend("strided_einsum", set_globally=True))
     return stack
 
 

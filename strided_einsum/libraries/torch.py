@@ -21,6 +21,8 @@ permute = torch.permute
 broadcast = torch.broadcast_to
 strides = torch.Tensor.stride
 
+_storage, _storage_bytes = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
+
 _HUGE_PAGE_BYTES = 2 << 20
 #: What planning assumes of an extent that depends on data.
 _UNKNOWN_EXTENT = 64
@@ -101,6 +103,14 @@ def may_overlap(a: Array, b: Array) -> bool:
 def _end(tensor: Array) -> int:
     last = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
     return int(tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def require_storage(tensors: Sequence[Array]) -> None:
+    """Refuse a tensor whose storage was freed under it, as sharding and offloading do."""
+    if not all(map(_storage_bytes, map(_storage, tensors))):
+        for position, x in enumerate(tensors):
+            if x.numel() and not x.untyped_storage().nbytes():
+                raise RuntimeError(f"tensor {position} has no memory: its storage has size 0")
 
 
 def viewer(term: Sequence[int], output: Sequence[int]) -> Callable[[Array], Array]:

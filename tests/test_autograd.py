@@ -158,7 +158,7 @@ def test_numbers_are_rounded_only_to_the_result(rng):
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a warm call on a GPU leaves this to the device")
 def test_freed_storage_is_refused(rng):
-    a, b = leaves(rng, [(300, 300), (301, 300)])
+    a, b = (x.clone() for x in leaves(rng, [(300, 300), (301, 300)]))
     view = b[1:]
     loss = se.einsum("ab,bc->ac", a, view).sum()
     b.untyped_storage().resize_(0)

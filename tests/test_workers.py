@@ -12,7 +12,7 @@ from support.oracle import near
 
 import strided_einsum as se
 from strided_einsum.instances import generate
-from strided_einsum.runners import sliced, spread
+from strided_einsum.runners import cluster, sliced, spread
 
 LATTICE = generate("lattice:rows=5,cols=5,bond=3")
 
@@ -27,7 +27,7 @@ def lattice():
 def client():
     distributed = pytest.importorskip("distributed")
     options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+    with distributed.LocalCluster(**options) as local, distributed.Client(local) as client:
         yield client
 
 
@@ -69,8 +69,19 @@ def test_dask_gets_the_inputs_once_and_runs_trials_too(lattice, client):
         got = p(*operands)
         path = se.contract_path(LATTICE.equation, *LATTICE.shapes, **search)[0]
     near(got, p(*operands), operands[0])
-    assert list(client.run(lambda: spread.arrivals).values()) == [1, 1]
+    assert max(client.run(lambda: spread.arrivals).values()) == 1
+    assert not client.list_datasets() and not any(client.run(lambda: cluster._fetched).values())
     assert path == se.contract_path(LATTICE.equation, *LATTICE.shapes, **search)[0]
+
+
+def kill_midway(monkeypatch, doomed):
+    def killing(totals, *args, counted=sliced._counted):
+        for number, total in enumerate(counted(totals, *args)):
+            while number == 3 and doomed:
+                os.kill(doomed.pop(), signal.SIGKILL)
+            yield total
+
+    monkeypatch.setattr(sliced, "_counted", killing)
 
 
 @cases("victims", [1, 2])
@@ -79,14 +90,17 @@ def test_dask_workers_killed_midway(lattice, client, monkeypatch, victims):
     with joblib.parallel_config(backend="dask"):
         want = p(*operands)
         doomed = list(client.run(os.getpid).values())[:victims]
+        kill_midway(monkeypatch, doomed)
+        assert p(*operands) == want and not doomed
 
-        def killing(totals, *args, counted=sliced._counted):
-            for number, total in enumerate(counted(totals, *args)):
-                while number == 3 and doomed:
-                    os.kill(doomed.pop(), signal.SIGKILL)
-                yield total
 
-        monkeypatch.setattr(sliced, "_counted", killing)
+def test_a_pool_s_process_killed_midway(lattice, monkeypatch):
+    p, operands = lattice
+    with joblib.parallel_config(backend="loky", n_jobs=2):
+        want = p(*operands)
+        doomed = joblib.Parallel()([joblib.delayed(os.getpid)()])
+        assert doomed != [os.getpid()]
+        kill_midway(monkeypatch, doomed)
         assert p(*operands) == want and not doomed
 
 

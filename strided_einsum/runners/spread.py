@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from typing import Any
 from ..job import Array, Job
 from ..libraries import library
 from ..model.cpu import default_threads
+from . import cluster
 from .body import Body
 from .scaled import Scaled
 
@@ -58,8 +58,9 @@ class Cargo:
 _compiled = lru_cache(maxsize=16)(Body)
 
 
-def _total(cargo: Cargo, batch: range) -> Scaled:
-    return cargo.body.total(cargo.operands, batch)
+def _total(cargo: Cargo | str, batch: range) -> Scaled:
+    loaded: Cargo = cluster.fetch(cargo) if isinstance(cargo, str) else cargo
+    return loaded.body.total(loaded.operands, batch)
 
 
 def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Scaled]:
@@ -68,36 +69,19 @@ def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Scaled]:
 
     import joblib
 
-    shipped = _shipped(cargo)
     done = failures = 0
-    while True:
-        tasks = (joblib.delayed(_total)(shipped, batch) for batch in islice(batches(), done, None))
-        try:
-            for total in joblib.Parallel(return_as="generator")(tasks):
-                done, failures = done + 1, 0
-                yield total
-            return
-        except BrokenExecutor:
-            failures += 1
-            if failures > _RETRIES:
-                raise
-
-
-def _shipped(cargo: Cargo) -> Any:
-    """`cargo`, or on Dask a future of it, which each worker fetches once.
-
-    It is made by a task rather than scattered, because Dask cannot restore scattered data when
-    the workers that hold it die.
-    """
-    from joblib.parallel import get_active_backend
-
-    client = getattr(get_active_backend()[0], "client", None)
-    if client is None:
-        return cargo
-    import dask
-
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-        return client.submit(pickle.loads, pickle.dumps(cargo, protocol=5), pure=False)
+    with cluster.published(cargo) as sent:
+        while True:
+            tasks = (joblib.delayed(_total)(sent, batch) for batch in islice(batches(), done, None))
+            try:
+                for total in joblib.Parallel(return_as="generator")(tasks):
+                    done, failures = done + 1, 0
+                    yield total
+                return
+            except BrokenExecutor:
+                failures += 1
+                if failures > _RETRIES:
+                    raise
 
 
 def _on_devices(

@@ -134,3 +134,22 @@ def test_the_kernels_compile_for_neon():
     print(sum("fmla" in text for text in floats) >= 2, "pool_parallel" in listings)
     """
     assert run(code) == "True True"
+
+
+def test_interrupts_at_any_moment_leave_the_pool_free():
+    code = """
+    import signal, numpy as np, strided_einsum as se
+    from strided_einsum_kernels.cpu import pool
+    a = np.ones((128, 128))
+    se.einsum("ab,bc->ac", a, a, threads=2)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for i in range(1000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + i * 1e-7)
+            while True:
+                se.einsum("ab,bc->ac", a, a, threads=2)
+        except KeyboardInterrupt:
+            pass
+    print(pool.POOL_OF_WORKERS._memory[pool._RUNNING], se.einsum("ab,bc->ac", a, a).mean())
+    """
+    assert run(code) == "0 128.0"

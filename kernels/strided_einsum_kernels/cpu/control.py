@@ -7,9 +7,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from . import jit, pool
-from .interpreter import cancelled
 from .ir import WORD, Function, Value
 from .ops import AHEAD, BEGUN, CANCELLED, HEADER, SCRATCH, STATE, Op, Ref
+from .signals import cancelled
 
 _BLOCKS, _REFS, _CUTS, _BODIES, _COUNT, _FIELDS = range(1, 7)
 

@@ -18,9 +18,10 @@ from .ir import Value
 #: The frame's header: whether an enclosing loop has begun the sum; this thread's scratch memory;
 #: the state of the whole run; and where the next blocks of the first three refs begin.
 BEGUN, SCRATCH, STATE, AHEAD, HEADER = 0, 1, 2, 3, 6
-#: The state of a run: whether it is cancelled; its thread pool, or 0; one thread's scratch bytes
-#: (never 0); and of the calling thread its scratch, its Python state and its last look at signals.
-CANCELLED, POOL, SCRATCH_BYTES, CALLER, THREAD_STATE, CHECKED, STATE_WORDS = range(7)
+#: The state of a run: whether it is cancelled; its thread pool, or 0; the threads that it wants;
+#: one thread's scratch bytes (never 0); and of the calling thread its scratch, its Python state and
+#: its last look at signals.
+CANCELLED, POOL, THREADS, SCRATCH_BYTES, CALLER, THREAD_STATE, CHECKED, STATE_WORDS = range(8)
 
 #: A frame slot, and a byte offset from the address in it.
 Ref = tuple[int, int]

@@ -13,12 +13,15 @@ import ctypes
 import os
 import threading
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
 
 from . import jit
 from .host import host
-from .interpreter import cancelled
 from .ir import WORD, Function, Value
-from .ops import CANCELLED, POOL, SCRATCH, SCRATCH_BYTES, STATE, Op
+from .ops import CANCELLED, POOL, SCRATCH, SCRATCH_BYTES, STATE, THREADS, Op
+from .signals import cancelled
 
 MAX_THREADS = 256
 #: Words of the pool's memory. Those that different threads write are two cache lines apart.
@@ -43,51 +46,44 @@ class Pool:
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._quit)
 
-    def acquire(self, threads: int) -> int:
-        """Wake `threads - 1` workers. Returns the address for a run's state, or 0 if busy."""
-        if not self._owner.acquire(blocking=False):
-            return 0
-        try:
-            self._memory[_RUNNING] = threads
-            while len(self._workers) < threads - 1:
-                self._hire()
-            for _, bell in self._workers[: threads - 1]:
-                if bell.locked():
-                    bell.release()
-        except BaseException:
-            self.release()
-            raise
-        return self._memory.buffer_info()[0]
+    def wake(self, threads: int) -> int:
+        """Wake `threads - 1` workers, and return the address for a run's state.
 
-    def release(self) -> None:
-        self._memory[_RUNNING] = 0
-        self._owner.release()
+        The run claims the pool in native code, where no Ctrl-C can come between claim and release.
+        """
+        while len(self._workers) < threads - 1:
+            self._hire()
+        for _, bell in self._workers[: threads - 1]:
+            if bell.empty():
+                bell.put(None)
+        return self._memory.buffer_info()[0]
 
     def _reset(self) -> None:
         self._memory = array("q", bytes(WORD * (_NEXT + MAX_THREADS * _LINE)))
-        self._owner = threading.Lock()
-        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._hiring = threading.RLock()
+        self._workers: list[tuple[threading.Thread, SimpleQueue[None]]] = []
 
     def _hire(self) -> None:
         serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_worker())
-        memory, number, bell = self._memory, len(self._workers) + 1, threading.Lock()
+        memory, bell = self._memory, SimpleQueue[None]()
 
-        def work() -> None:
-            while bell.acquire() and not memory[_QUIT]:
+        def work(number: int) -> None:
+            while bell.get() is None and not memory[_QUIT]:
                 serve(memory.buffer_info()[0], number)
 
-        thread = threading.Thread(target=work, name=f"strided-einsum-{number}", daemon=True)
-        self._workers.append((thread, bell))
-        thread.start()
+        with self._hiring:
+            number = len(self._workers) + 1
+            name = f"strided-einsum-{number}"
+            thread = threading.Thread(target=work, args=[number], name=name, daemon=True)
+            thread.start()
+            self._workers.append((thread, bell))
 
     def _quit(self) -> None:
         """No worker may be in native code when the interpreter unloads it."""
         self._memory[_QUIT] = 1
         for thread, bell in self._workers:
-            if bell.locked():
-                bell.release()
-            if thread.is_alive():
-                thread.join()
+            bell.put(None)
+            thread.join()
 
 
 POOL_OF_WORKERS = Pool()
@@ -96,6 +92,18 @@ POOL_OF_WORKERS = Pool()
 def parallel(blocks: int, loop: Op, count: int, threads: int) -> Op:
     """The op that calls `blocks(loop, frame, i, i + 1, scratch)` for each `i < count`."""
     return Op([_parallel(), blocks, loop.address, count, min(threads, count), _share()], loop)
+
+
+@contextmanager
+def claimed(f: Function, state: Value) -> Iterator[None]:
+    """Emit the claim of the run's pool and its release. A run that finds it taken has no pool."""
+    with f.when(state[POOL].compare("ne", 0)):
+        running = f.pointer(state[POOL] + _RUNNING * WORD)
+        pair = f.emit("{i64, i1}", f"cmpxchg {running}, i64 0, {state[THREADS]} seq_cst seq_cst")
+        state[POOL] = f.select(f.emit("i1", f"extractvalue {pair}, 1"), state[POOL], f.word(0))
+    yield
+    with f.when(state[POOL].compare("ne", 0)):
+        _atomic(f, "xchg", state[POOL], _RUNNING, 0)
 
 
 def _atomic_load(f: Function, base: Value, word: Value | int) -> Value:

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Sequence
 from operator import methodcaller
 
-from strided_einsum_kernels.cpu.interpreter import entry_point
-from strided_einsum_kernels.cpu.ops import POOL, SCRATCH_BYTES, STATE_WORDS
+from strided_einsum_kernels.cpu.entry import entry_point
+from strided_einsum_kernels.cpu.ops import POOL, SCRATCH_BYTES, STATE_WORDS, THREADS
 from strided_einsum_kernels.cpu.pool import MAX_THREADS, POOL_OF_WORKERS
 
 from ...job import Array, Job, StepReport
@@ -68,13 +68,9 @@ class CpuRunner:
             memory.address,
         )
         frame = array("q", [*header, *map(self._address, operands), self._address(out)])
-        try:
-            if self._threads > 1:
-                state[POOL] = POOL_OF_WORKERS.acquire(self._threads)
-            self._enter(self._op.address, frame.buffer_info()[0], OPERANDS, self._ids)
-        finally:
-            if state[POOL]:
-                POOL_OF_WORKERS.release()
+        if self._threads > 1:
+            state[POOL], state[THREADS] = POOL_OF_WORKERS.wake(self._threads), self._threads
+        self._enter(self._op.address, frame.buffer_info()[0], OPERANDS, self._ids)
         workspace.give_back(memory)
         return out
 

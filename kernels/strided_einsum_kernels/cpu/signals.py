@@ -1,15 +1,14 @@
-"""The boundary with Python: entering a program, and letting Ctrl-C end it."""
+"""Releases the GIL for a run, and takes it back now and then so that Ctrl-C can end the run."""
 
 from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
-from . import jit
 from .ir import Function, Value
 from .ops import CALLER, CANCELLED, CHECKED, SCRATCH, STATE, THREAD_STATE
 
@@ -20,26 +19,13 @@ for _name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
     llvm.add_symbol(_name, ctypes.cast(getattr(ctypes.pythonapi, _name), ctypes.c_void_p).value)
 
 
-@cache
-def entry_point() -> Callable[[int, int, int, int], None]:
-    """`run(op, frame, first, count)`, which releases the GIL and raises what a signal raises.
-
-    The `count` frame slots from `first` hold NumPy arrays' ids, and are given their data pointers:
-    Python can read those only at about a microsecond each.
-    """
-    return ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(_run())
-
-
-@jit.kernel(4)
-def _run(f: Function) -> None:
-    record, frame, first, count = f.arguments
-    with f.when(count.compare("ne", 0)), f.loop(first, first + count) as slot:
-        # NumPy's C API fixes `data` as the first field after the object header.
-        frame[slot.index] = (frame[slot.index] + object.__basicsize__)[0]
+@contextmanager
+def without_gil(f: Function, frame: Value) -> Iterator[None]:
+    """Emit the release of the GIL, and its return."""
     state = frame[STATE]
     state[CALLER], state[CHECKED] = frame[SCRATCH], _period(f, f.stack(2))
     state[THREAD_STATE] = f.call("PyEval_SaveThread", "i64")
-    f.call_address(record[0], record, frame)
+    yield
     f.call("PyEval_RestoreThread", "void", state[THREAD_STATE])
 
 

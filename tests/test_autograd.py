@@ -340,3 +340,22 @@ def test_large_operand_with_a_label_of_its_own(rng):
     operands = leaves(rng, [(200, 64, 17, 3), (64, 17)])
     eq = "dabc,ab->d"
     same_gradients(se.einsum(eq, *operands), torch.einsum(eq, *operands), operands)
+
+
+@cases("seed", range(50 if DEVICE.type == "cpu" else 10))
+def test_drawn_networks_large_enough_to_be_fused(seed):
+    rng = np.random.default_rng(seed)
+    while True:
+        sizes = rng.choice([1, 2, 3, 5, 16, 17, 64, 200, 3000], 7).tolist()
+        terms = [rng.permutation(7)[: rng.integers(5)].tolist() for _ in range(rng.integers(2, 8))]
+        used = sorted({c for term in terms for c in term})
+        eq = letters(terms, [c for c in used if rng.random() < 0.25])
+        shapes = [[sizes[c] for c in term] for term in terms]
+        path, info = se.contract_path(eq, *shapes, shapes=True, optimize="greedy")
+        largest = max(info.largest_intermediate, *map(np.prod, shapes))
+        if 3e4 < largest < 1e6 and info.opt_cost < 1e8:
+            break
+    operands = make(rng, "torch", shapes, rng.choice(["f8", "c16"]))
+    wanted = [x.requires_grad_() for i, x in enumerate(operands) if not i or rng.random() < 0.7]
+    got, want = (se.einsum(eq, *operands, optimize=path, engine=e) for e in ("compiled", "array"))
+    same_gradients(got, want, wanted)

@@ -68,12 +68,12 @@ def _dispatch(args: Sequence[Any], out: Any, alpha: Any, beta: Any, options: Any
     subscripts, operands = split_arguments(args)
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _number(alpha, "alpha"), _number(beta, "beta")
-    if torch := sys.modules.get("torch"):
+    if tensor := getattr(sys.modules.get("torch"), "Tensor", None):
         if len(operands) == 1 and isinstance(operands[0], list | tuple) and len(args) == 2:
-            if any(isinstance(x, torch.Tensor) for x in operands[0]):
+            if any(isinstance(x, tensor) for x in operands[0]):
                 operands = operands[0]
         for x in operands:
-            if type(x) is not np.ndarray and isinstance(x, torch.Tensor):
+            if type(x) is not np.ndarray and isinstance(x, tensor):
                 return _tensors().contract(subscripts, operands, out, alpha, beta, options)
 
     operands = [
@@ -175,8 +175,8 @@ def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives; reversed by default."""
     if "torch._dynamo" in sys.modules and (trace := _tracer()):
         return trace(transpose, a, axes)
-    if type(a) is np.ndarray:
-        return a.transpose(axes)
+    if type(a) is np.ndarray or not hasattr(a, "new_empty"):
+        return as_array(a, "a").transpose(axes)
     return einsum(a, range(np.ndim(a)), _permutation(a, axes))
 
 
@@ -197,7 +197,12 @@ def permute(
         out = np.empty([a.shape[axis] for axis in order], a.dtype)
     source, target = a, out
     if isinstance(a, np.ndarray) and isinstance(out, np.ndarray) and a.dtype == out.dtype:
-        if a.itemsize and not a.dtype.hasobject and (a.dtype.char in "gG" or not _numeric(a.dtype)):
+        if out.shape != (shape := tuple([a.shape[axis] for axis in order])):
+            raise ValueError(f"out has shape {out.shape}, not the result's {shape}")
+        if a.dtype.hasobject or not a.itemsize:
+            out[...] = as_array(a, "a").transpose(order)
+            return out
+        if a.dtype.char in "gG" or not _numeric(a.dtype):
             # Items without arithmetic are moved as words, along one more axis.
             word = np.dtype(f"u{math.gcd(a.itemsize, 8)}")
             source, target = as_array(a, "a")[..., None].view(word), out[..., None].view(word)

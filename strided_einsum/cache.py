@@ -12,8 +12,8 @@ from .job import Array
 from .libraries import Library
 from .options import Options
 
-#: The total weight of the plans that are kept. One unit is a few kilobytes.
-_CAPACITY = 16384
+#: The total weight of the plans that are kept. One unit stands for about this many bytes.
+_CAPACITY, _UNIT_BYTES = 16384, 8192
 
 #: Looked up directly by the front ends: a hit must cost no more than a dictionary access.
 CALLS: dict[Hashable, Call] = {}
@@ -46,7 +46,7 @@ def plan_call(
         checked,
         None if out is None else library.describe(out),
         None if alpha == 1 else alpha,
-        None if beta == 0 else beta,
+        None if beta == 0 else beta == 1 or beta,
     )
     call = Call(signature)
     if _held + _weight(call) > _CAPACITY:
@@ -59,7 +59,8 @@ def plan_call(
 def _weight(call: Call) -> int:
     """A plan grows with its operands, and a compiled one holds offset tables too."""
     compiled = call.runner is not None and not isinstance(call.runner, ArrayRunner)
-    return len(call.signature.operands) + 12 * compiled
+    table_bytes = getattr(call.runner, "table_bytes", 0)
+    return len(call.signature.operands) + 4 * compiled + table_bytes // _UNIT_BYTES
 
 
 def _evict(room: int) -> None:
@@ -80,4 +81,4 @@ def clear() -> None:
 
 def scalar_key(alpha: Any, beta: Any) -> tuple[Any, Any]:
     """What a plan knows of `alpha` and `beta`, which must be plain Python numbers."""
-    return alpha != 1 and type(alpha), beta != 0 and type(beta)
+    return alpha != 1 and type(alpha), beta != 0 and (beta == 1 or type(beta))

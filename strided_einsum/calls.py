@@ -18,6 +18,7 @@ from .model.cpu import default_threads
 from .network import Network
 from .options import Options
 from .planning.axes import c_strides, strides_in_order
+from .planning.lowering import label_strides
 from .planning.paths import check_result_fits, find_tree
 from .tree import Tree
 
@@ -105,9 +106,7 @@ class Call:
         library, device = self.signature.library, self.signature.device
         if self.runner is None:
             return self._deliver(self._new(self.dtype, fill=0), out, 1, beta)
-        inputs = list(operands)
-        for position, strides in self._copies.items():
-            inputs[position] = self._convert(inputs[position], strides)
+        inputs = self._inputs(operands)
         rounds = self._halves and beta != 0 and beta != 1
         if self._direct and (rounds or any(library.may_overlap(out, x) for x in inputs)):
             return self._indirect(operands, out, alpha, beta)
@@ -117,7 +116,7 @@ class Call:
         if out is None or not self._direct:
             return self._deliver(self.runner(inputs), out, alpha, beta)
         if beta != 0 and beta != 1:
-            out *= beta
+            out *= library.scalar(beta, self.work_dtype, device)
         self.runner(inputs, out)
         return out
 
@@ -133,10 +132,7 @@ class Call:
         """The call with `strip_exponent`: the result is `mantissa * 10**exponent`."""
         if self.runner is None:
             return self(operands), 0.0
-        inputs = list(operands)
-        for position, strides in self._copies.items():
-            inputs[position] = self._convert(inputs[position], strides)
-        mantissa, exponent = self.runner(inputs).decimal()
+        mantissa, exponent = self.runner(self._inputs(operands)).decimal()
         return self._deliver(mantissa, None, 1, 0), exponent
 
     @cached_property
@@ -174,10 +170,20 @@ class Call:
         if signature.options.dtype is not None and operand.dtype != self.dtype:
             return False
         term = list(zip(network.inputs[0], operand.strides))
-        return self.result_strides is None or all(
-            network.sizes[label] == 1 or wanted == sum(s for c, s in term if c == label)
-            for label, wanted in zip(network.output, self.result_strides)
+        return (
+            self.result_strides is None
+            or operand.plain
+            and all(
+                network.sizes[label] == 1 or wanted == sum(s for c, s in term if c == label)
+                for label, wanted in zip(network.output, self.result_strides)
+            )
         )
+
+    def _inputs(self, operands: Sequence[Array]) -> list[Array]:
+        inputs = list(operands)
+        for position, strides in self._copies.items():
+            inputs[position] = self._convert(inputs[position], strides)
+        return inputs
 
     def _convert(self, operand: Array, strides: tuple[int, ...]) -> Array:
         """A plain copy of `operand` in the working dtype. Broadcast axes stay broadcast."""
@@ -204,13 +210,18 @@ class Call:
         library.assign(array, fill)
         return array
 
-    def _deliver(self, result: Array, out: Array | None, alpha: Any, beta: Any) -> Array:
+    def _scaled(self, array: Array, factor: Any) -> Array:
+        """`factor * array`, in a dtype that does not round it first."""
         library = self.signature.library
         wide = library.as_dtype("float32") if self._halves else self.work_dtype
+        return self._new(wide, array) * library.scalar(factor, wide, self.signature.device)
+
+    def _deliver(self, result: Array, out: Array | None, alpha: Any, beta: Any) -> Array:
+        library = self.signature.library
         if alpha != 1:
-            result = self._new(wide, result) * alpha
+            result = self._scaled(result, alpha)
         if out is not None:
-            library.assign(out, result + beta * self._new(wide, out) if beta != 0 else result)
+            library.assign(out, result + self._scaled(out, beta) if beta != 0 else result)
             return out
         if self.dtype != self.work_dtype or alpha != 1:
             result = self._new(self.dtype, result, library.describe(result).strides)
@@ -283,13 +294,23 @@ def _ordered_strides(signature: Signature) -> tuple[int, ...] | None:
 
 
 def _promises_c_order(signature: Signature) -> bool:
-    """torch.einsum's result is contiguous for a matmul in (batch, m, n) order; `.view` needs it."""
+    """Whether torch.einsum's result is contiguous, so that a `.view` of it must work here too.
+
+    It is for a matmul in (batch, m, n) order, and for a product of operands in the output's order.
+    """
     network = signature.network
     if signature.library.NAME != "torch" or len(network.inputs) != 2:
         return False
     left, right = network.terms
+    if (left & right).issubset(network.output):
+        for term, operand in zip(network.inputs, signature.operands):
+            strides = label_strides(term, operand.strides, network.sizes)
+            moving = [strides[c] for c in network.output if strides.get(c)]
+            if moving != sorted(moving, reverse=True):
+                return False
+        return True
     roles = [(c not in left) + (c not in left or c not in right) for c in network.output]
-    return roles == sorted(roles) and not (left & right).issubset(network.output)
+    return roles == sorted(roles)
 
 
 def _is_fortran(operand: Operand) -> bool:

@@ -50,3 +50,38 @@ def test_beta_times_a_half_is_not_rounded(lib, engine):
 def test_sums_of_one_operand_come_before_the_product():
     [step] = se.plan("i,j->", np.ones(15_000), np.ones(15_000)).steps()[-1:]
     assert step.kernel != "numpy.einsum"
+
+
+def test_c_order_of_a_record_field_is_contiguous():
+    field = np.ones(5, "f8,f4")["f0"]
+    got = se.einsum("i->i", field, order="C")
+    assert got.flags.c_contiguous and got.tolist() == [1] * 5
+
+
+def test_what_numpy_converts_is_accepted():
+    class Table:  # as a data frame, which has a method called mask
+        shape, mask = (2,), None
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array([1.0, 2.0])
+
+    assert se.einsum("i,i", Table(), memoryview(np.array([3.0, 4.0]))) == 11
+
+
+@engines
+@pytest.mark.parametrize("dtype, beta, want", [("u1", -1, [0, 1]), ("?", 1, [True, True])])
+def test_beta_in_small_dtypes(engine, dtype, beta, want):
+    a, out = np.ones(2, dtype), np.array([1, 0], dtype)
+    assert se.einsum("i,i->i", a, a, out=out, beta=beta, engine=engine).tolist() == want
+
+
+@pytest.mark.parametrize(
+    "eq, shapes", [("bi,bj->bij", [(64, 128), (64, 3)]), ("i,j->ij", [(40_960,), (5,)])]
+)
+def test_torch_products_are_contiguous_where_torchs_are(eq, shapes):
+    assert se.einsum(eq, *map(torch.ones, shapes)).is_contiguous()
+
+
+def test_windows_with_many_fast_axes_need_little_scratch():
+    windows = np.ndarray((24,) * 6, "u1", bytes(200), strides=(1,) * 6)
+    assert se.plan("abcdef,abcdef->abcdef", windows, windows).info.peak_bytes < 2**24

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
+from mmap import PAGESIZE
 
 import numpy as np
 
 #: At most this much is kept, in at most this many pieces (one for each concurrent caller).
 KEPT_BYTES, _KEPT_PIECES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8, 4
-_PAGE_BYTES = 4096
 _HUGE_PAGE_BYTES = 2 << 20
 
 _idle: list[Workspace] = []
@@ -21,7 +21,7 @@ class Workspace:
 
     def __init__(self, size_bytes: int) -> None:
         # NumPy asks for huge pages from 4 MiB on; only the pages in use are ever committed.
-        align = _HUGE_PAGE_BYTES if size_bytes > _HUGE_PAGE_BYTES // 8 else _PAGE_BYTES
+        align = _HUGE_PAGE_BYTES if size_bytes > _HUGE_PAGE_BYTES // 8 else PAGESIZE
         self.size_bytes = size_bytes + -size_bytes % align
         self._memory = np.empty(self.size_bytes + align, np.uint8)
         self.address = self._memory.ctypes.data + -self._memory.ctypes.data % align

@@ -30,8 +30,9 @@ def as_array(value: Any, name: str) -> Array:
     if kind is np.ndarray:
         return value
     protocol = getattr(kind, "__array_function__", np.ndarray.__array_function__)
-    refused = protocol is not np.ndarray.__array_function__ or hasattr(value, "mask")
-    if refused or (hasattr(value, "shape") and not hasattr(value, "__array__")):
+    masked = isinstance(value, np.ndarray) and hasattr(value, "mask")
+    opaque = hasattr(value, "shape") and not hasattr(value, "__array__") and kind is not memoryview
+    if masked or opaque or protocol is not np.ndarray.__array_function__:
         raise TypeError(
             f"{name} is a {kind.__module__}.{kind.__qualname__}, which is not supported: "
             "convert it to a NumPy array or a torch tensor"

@@ -21,7 +21,7 @@ from .ir import WORD, Function, Value
 from .ops import BEGUN, Op, Ref, Table, resolve
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
-A, B, C, REPEATS, COLUMNS = range(5)
+IN_A, IN_B, IN_C, REPEATS, COLUMNS = range(5)
 _ENTRY = COLUMNS * WORD
 _ACCUMULATE, _FETCHES, _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 7, 8, 9, 11, 13, 15, 17
 #: The terms between two rounds of prefetches.
@@ -71,28 +71,28 @@ def _kernel(f: Function, tile: Tile) -> None:
         a, b, c = [base + outer.index[i] for i, base in enumerate(bases)]
         with f.loop(record[_COLS], record[_COLS + 1], tile.columns * _ENTRY) as column_tile:
             columns = [column_tile.index + j * _ENTRY for j in range(tile.columns)]
-            b_columns = [b + column[B] for column in columns]
+            b_columns = [b + column[IN_B] for column in columns]
             with f.loop(record[_ROWS], record[_ROWS + 1], tile.rows * _ENTRY) as row_tile:
                 rows = [row_tile.index + i * _ENTRY for i in range(tile.rows)]
                 if tile.long:
                     _fetch_tile(f, c, rows, columns)
-                a_rows = [a + row[A] for row in rows]
+                a_rows = [a + row[IN_A] for row in rows]
                 totals = _sum(f, tile, a_rows, b_columns, rows)
                 _store(f, tile, totals, c, rows, columns, accumulate)
 
 
 def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
     for column in columns:
-        base = c + column[C]
+        base = c + column[IN_C]
         for row in rows:
-            f.prefetch(base + row[C], level=1, write=True)
+            f.prefetch(base + row[IN_C], level=1, write=True)
 
 
 def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value]) -> list[Value]:
     """The tile's vectors, column by column."""
     record, math = f.arguments[0], Arithmetic(f, tile.dtype, tile.lanes)
     parts = 1 if tile.b == "none" else math.parts
-    b_rows = [row[B] for row in rows] if tile.b_per_row else [f.word(0)]
+    b_rows = [row[IN_B] for row in rows] if tile.b_per_row else [f.word(0)]
 
     def factors(address: Value) -> list[Value]:
         if tile.b == "scalar":
@@ -102,7 +102,7 @@ def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Val
 
     def add_terms(first: Value, end: Value, totals: list[Value], mask: Value | None) -> list[Value]:
         with f.loop(first, end, _ENTRY, totals) as term:
-            a_offset, b_offset = term.index[A], term.index[B]
+            a_offset, b_offset = term.index[IN_A], term.index[IN_B]
             vectors = [math.load(row + a_offset) for row in a]
             updated = list(term.carried)
             if tile.b == "none":
@@ -147,10 +147,10 @@ def _store(
 ) -> None:
     math = Arithmetic(f, tile.dtype, tile.lanes if tile.c == "kept" else 1)
     for adding in f.branches(accumulate):
-        c_rows = [c + row[C] for row in rows]
+        c_rows = [c + row[IN_C] for row in rows]
         masks = [math.from_lane(row[REPEATS]) for row in rows] if adding else []
         for j, column in enumerate(columns):
-            offset = column[C]
+            offset = column[IN_C]
             for i, row in enumerate(c_rows):
                 total = totals[j * tile.rows + i]
                 if adding:

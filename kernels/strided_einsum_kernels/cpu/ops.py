@@ -8,12 +8,12 @@ a frame slot plus a byte offset, so one op serves every call, block and thread.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .ir import Value
+from .ir import WORD, Value
 
 #: The frame's header: whether an enclosing loop has begun the sum; this thread's scratch memory;
 #: the state of the whole run; and where the next blocks of the first three refs begin.
@@ -23,6 +23,8 @@ BEGUN, SCRATCH, STATE, AHEAD, HEADER = 0, 1, 2, 3, 6
 #: its last look at signals.
 CANCELLED, POOL, THREADS, SCRATCH_BYTES, CALLER, THREAD_STATE, CHECKED, STATE_WORDS = range(8)
 
+LINE_BYTES = 64
+
 #: A frame slot, and a byte offset from the address in it.
 Ref = tuple[int, int]
 Table = NDArray[np.int64]
@@ -31,11 +33,14 @@ Table = NDArray[np.int64]
 class Op:
     """A record, which keeps alive the tables and ops that it points to."""
 
-    __slots__ = ("_keep", "_words", "address")
+    __slots__ = ("_keep", "_words", "address", "size_bytes")
 
-    def __init__(self, words: Iterable[int], keep: object = None) -> None:
+    def __init__(self, words: Iterable[int], keep: Sequence[Op | array[int]] = ()) -> None:
         self._words, self._keep = array("q", words), keep
-        self.address = self._words.buffer_info()[0]
+        self.address, count = self._words.buffer_info()
+        self.size_bytes: int = WORD * count
+        for part in keep:
+            self.size_bytes += part.size_bytes if isinstance(part, Op) else WORD * len(part)
 
     @staticmethod
     def with_tables(words: list[int], tables: Iterable[Table]) -> Op:
@@ -43,7 +48,7 @@ class Op:
         stored = [array("q", table.tobytes()) for table in tables]
         for table in stored:
             start, count = table.buffer_info()
-            words += (start, start + 8 * count)
+            words += (start, start + WORD * count)
         return Op(words, stored)
 
 

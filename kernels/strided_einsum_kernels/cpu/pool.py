@@ -36,6 +36,7 @@ _TICKETS = 2 * MAX_THREADS
 _BLOCKS, _LOOP, _COUNT, _THREADS, _SHARE = range(1, 6)
 #: How many pauses an idle worker waits between two yields, and before it sleeps (about 0.3 ms).
 _PAUSES, _PATIENCE = 32, 12_000
+_QUIT_SECONDS = 0.1
 
 
 class Pool:
@@ -79,11 +80,11 @@ class Pool:
             self._workers.append((thread, bell))
 
     def _quit(self) -> None:
-        """No worker may be in native code when the interpreter unloads it."""
+        """Idle workers leave native code. One that helps a daemon thread is not waited for."""
         self._memory[_QUIT] = 1
         for thread, bell in self._workers:
             bell.put(None)
-            thread.join()
+            thread.join(_QUIT_SECONDS)
 
 
 POOL_OF_WORKERS = Pool()
@@ -91,7 +92,7 @@ POOL_OF_WORKERS = Pool()
 
 def parallel(blocks: int, loop: Op, count: int, threads: int) -> Op:
     """The op that calls `blocks(loop, frame, i, i + 1, scratch)` for each `i < count`."""
-    return Op([_parallel(), blocks, loop.address, count, min(threads, count), _share()], loop)
+    return Op([_parallel(), blocks, loop.address, count, min(threads, count), _share()], [loop])
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from . import jit
 from .ir import WORD, Function, Value
-from .ops import AHEAD, SCRATCH, Op, Table
+from .ops import AHEAD, LINE_BYTES, SCRATCH, Op, Table
 
 #: The queue is the first words of scratch memory: its bounds, then three base addresses.
 _NEXT, _END, _BASES = range(3)
-QUEUE_BYTES = 64
+QUEUE_BYTES = LINE_BYTES
 
 
 def announce(lines: Table) -> Op:

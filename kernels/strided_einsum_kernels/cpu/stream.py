@@ -8,9 +8,8 @@ from itertools import chain
 from . import jit
 from .host import host
 from .ir import WORD, Function
-from .ops import Op, Ref, Table, resolve
+from .ops import LINE_BYTES, Op, Ref, Table, resolve
 
-LINE_BYTES = 64
 _RUN_BYTES, _RUNS = 5, 6
 _LINE = "<8 x i64>"
 

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 
+from strided_einsum_kernels.cpu.ops import LINE_BYTES
+
 from ...planning.axes import BATCH, K, M, N
-from .blocks import LINE_BYTES, Machine, even_chunk, grow, nearest
+from .blocks import Machine, even_chunk, grow, nearest
 from .strategy import L3_BLOCKS, LONG_SUM, A, B, C, Strategy, fills, repays_packing
 from .tile_shapes import tile_shape
 
@@ -54,6 +56,7 @@ class Blocking:
             rows, n, k, machine.parts, self.role, machine.registers
         )
         #: Whether each of A, B and C goes through scratch memory.
+        self._scattered = any(strategy.scattered)
         self.packs = self._packs(strategy.scattered)
         self._holds_c = self.packs[C] and k < LONG_SUM
         #: The tensors whose next block the kernel fetches, given enough arithmetic to hide that.
@@ -153,13 +156,17 @@ class Blocking:
             while not fills(unit * inner, machine.lanes):
                 unit += 1
             chunks[: last + 1], units[last] = [*extents[:last], min(extents[last], unit)], unit
-            longest = max(unit, _LANE_VECTORS * machine.lanes // inner)
+            # A copy has a table entry for every scattered lane, not for every vector.
+            vectors = _LANE_VECTORS // (8 if self._scattered else 1)
+            longest = max(unit, vectors * machine.lanes // inner)
             caps[last] = even_chunk(extents[last], longest, unit)
         for i in self.others[N]:
             units[i] = self._width if extents[i] >= 8 * self._width else 1
         line = LINE_BYTES // machine.item
         for i in self.others[BATCH]:
-            chunks[i] = min(extents[i], -(-line // self._distances[i]))
+            # Overlapping views can have any number of fast axes: a few lines are enough.
+            if self._points(chunks, BATCH) <= line * line:
+                chunks[i] = min(extents[i], -(-line // self._distances[i]))
         return chunks, units, caps
 
     def _longest_sum(self) -> int:

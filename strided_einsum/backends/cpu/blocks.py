@@ -9,13 +9,11 @@ from itertools import product
 
 from strided_einsum_kernels.cpu import control
 from strided_einsum_kernels.cpu.host import host
-from strided_einsum_kernels.cpu.ops import HEADER, SCRATCH, Op, Ref
+from strided_einsum_kernels.cpu.ops import HEADER, LINE_BYTES, SCRATCH, Op, Ref
 from strided_einsum_kernels.cpu.prefetch import QUEUE_BYTES
 
 from ...job import ITEM_BYTES
 from ...planning.axes import Axis
-
-LINE_BYTES = 64
 
 #: Builds the op for one block, given its axes and where its tensors start.
 Body = Callable[[list[Axis], list[Ref]], Op]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from strided_einsum_kernels.cpu.ops import LINE_BYTES
+
 from ...planning.arena import Lifetime, place
 from ...program import Step
-from .blocks import LINE_BYTES, Machine
+from .blocks import Machine
 
 
 def place_buffers(

@@ -14,12 +14,12 @@ import math
 from collections.abc import Sequence
 
 from strided_einsum_kernels.cpu.control import sequence
-from strided_einsum_kernels.cpu.ops import Op, Ref
+from strided_einsum_kernels.cpu.ops import LINE_BYTES, Op, Ref
 from strided_einsum_kernels.cpu.prefetch import announce
 
 from ...planning.axes import BATCH, Axis, K, M, N, Roles, extent, fuse
 from .blocking import Blocking
-from .blocks import LINE_BYTES, Body, Machine
+from .blocks import Body, Machine
 from .copying import TARGET, copy_block, copy_out
 from .lookahead import cache_lines
 from .strategy import A, B, C, choose, split

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from strided_einsum_kernels.cpu.ops import Table
+from strided_einsum_kernels.cpu.ops import LINE_BYTES, Table
 
 from ...planning.axes import Axis, fuse, offsets
-from .blocks import LINE_BYTES, Machine
+from .blocks import Machine
 
 _HUGE_PAGE_BITS = 21
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
+from mmap import PAGESIZE
 from operator import methodcaller
 
-from strided_einsum_kernels.cpu.entry import entry_point
-from strided_einsum_kernels.cpu.ops import POOL, SCRATCH_BYTES, STATE_WORDS, THREADS
-from strided_einsum_kernels.cpu.pool import MAX_THREADS, POOL_OF_WORKERS
+from strided_einsum_kernels.cpu.entry import Entry
+from strided_einsum_kernels.cpu.pool import MAX_THREADS
 
 from ...job import Array, Job, StepReport
 from ...libraries import library
 from ...planning.lowering import lower
 from ...program import Program
 from .. import workspace
-from .assembly import OPERANDS, assemble
+from .assembly import assemble
 from .blocks import Machine
 from .layout import Layouts
-
-_PAGE_BYTES = 4096
 
 
 def compile_job(job: Job) -> CpuRunner:
@@ -38,39 +35,27 @@ class CpuRunner:
         network = job.tree.network
         machine = Machine(job.dtype)
         threads = min(job.threads, MAX_THREADS)
-        self._op, arena_bytes, self._reports = assemble(machine, program, threads)
+        op, arena_bytes, self._reports = assemble(machine, program, threads)
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
-        self._threads = machine.threads
-        self._scratch_at = arena_bytes + -arena_bytes % _PAGE_BYTES
-        self._scratch_bytes = (machine.scratch_bytes // _PAGE_BYTES + 1) * _PAGE_BYTES
-        self.workspace_bytes = self._scratch_at + self._threads * self._scratch_bytes
+        self._scratch_at = arena_bytes + -arena_bytes % PAGESIZE
+        scratch_bytes = (machine.scratch_bytes // PAGESIZE + 1) * PAGESIZE
+        self.workspace_bytes = self._scratch_at + machine.threads * scratch_bytes
 
         self._library = library(job.library)
         dtype = self._library.as_dtype(job.dtype)
         self._result = network.result_shape, program.result_strides, dtype, job.device
         self._address = id if job.library == "numpy" else methodcaller("data_ptr")
-        self._ids = program.operands + 1 if job.library == "numpy" else 0
-        self._enter = entry_point()
+        ids = program.operands + 1 if job.library == "numpy" else 0
+        self._entry = Entry(op, machine.threads, scratch_bytes, ids)
+        #: What the plan itself takes, which the plan cache counts.
+        self.table_bytes = op.size_bytes
 
     def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:
         if out is None:
             out = self._library.empty(*self._result)
         memory = workspace.borrow(self.workspace_bytes)
-        state = array("q", bytes(8 * STATE_WORDS))
-        state[SCRATCH_BYTES] = self._scratch_bytes
-        header = (
-            0,
-            memory.address + self._scratch_at,
-            state.buffer_info()[0],
-            0,
-            0,
-            0,
-            memory.address,
-        )
-        frame = array("q", [*header, *map(self._address, operands), self._address(out)])
-        if self._threads > 1:
-            state[POOL], state[THREADS] = POOL_OF_WORKERS.wake(self._threads), self._threads
-        self._enter(self._op.address, frame.buffer_info()[0], OPERANDS, self._ids)
+        addresses = [memory.address, *map(self._address, operands), self._address(out)]
+        self._entry.run(memory.address + self._scratch_at, addresses)
         workspace.give_back(memory)
         return out
 

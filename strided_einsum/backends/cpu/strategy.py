@@ -100,7 +100,7 @@ def _candidates(machine: Machine, tagged: list[_Tagged], inputs: int) -> Iterato
         for count, (axis, _) in enumerate(order, 1):
             length *= axis[0]
             full = fills(length, machine.lanes)
-            if (full or 2 * length >= machine.lanes or count == len(order)) and (
+            if (full or length >= min(4, machine.lanes // 2) or count == len(order)) and (
                 order[:count] not in seen
             ):
                 seen.append(order[:count])

@@ -71,6 +71,10 @@ class Constants(NamedTuple):
 
 CONSTANTS = Constants()
 
+#: For AMD and Intel, where nothing has been timed. Their loads pass through registers into a single
+#: buffer, with a barrier on each side, so less overlaps; and L2 gets no benefit of the doubt.
+_UNTIMED = CONSTANTS._replace(blend=2, crowd=2, barrier=2 * CONSTANTS.barrier, reread=1)
+
 #: Cycles taken per cycle at the peak rate, where no timings have been fitted.
 _MATRIX_UNITS, _VECTOR_UNITS = 1.15, 1.5
 
@@ -79,6 +83,10 @@ _LAST_LEVEL_SPEED = 1.5
 
 #: Row tiles that programs sweep together across the columns.
 GROUP_ROWS = 8
+
+
+def constants_for(gpu: Gpu) -> Constants:
+    return CONSTANTS if gpu.vendor == "nvidia" else _UNTIMED
 
 
 class Shapes(NamedTuple):
@@ -110,7 +118,7 @@ def fold_rows(block_m: int, problem: Problem) -> int:
     return min(side, 1 << (problem.fold - 1).bit_length())
 
 
-def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants = CONSTANTS) -> Shapes:
+def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants) -> Shapes:
     """One tile's entry, for an unsplit K."""
     item, (m, n, k) = ITEM_BYTES[p.dtype], tile[:3]
     peak, on_matrix_units = arithmetic(gpu, p.dtype, tile.math)

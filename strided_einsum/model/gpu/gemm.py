@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...job import ITEM_BYTES
-from .costs import CONSTANTS, Costs, Prediction, Shapes, costs, predict, shape_of
+from .costs import Costs, Prediction, Shapes, constants_for, costs, predict, shape_of
 from .hardware import Gpu, find_gpu
 from .loops import LAUNCH_SECONDS, traffic_seconds
 from .problem import GemmChoice, Matrix, Problem
@@ -78,7 +78,7 @@ def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
     p, cycle = problem, 1e-9 / gpu.ghz
     rows, shapes, tile_costs = _costed(gpu, p.dtype, p.a, p.b, p.c, *_kind(p, gpu))
     sizes = (float(p.m), float(p.n), float(p.k), float(p.batch), float(p.fold or 1))
-    every = predict(gpu, sizes, ITEM_BYTES[p.dtype], shapes, tile_costs, CONSTANTS)
+    every = predict(gpu, sizes, ITEM_BYTES[p.dtype], shapes, tile_costs, constants_for(gpu))
     i = int(every.total.argmin())
     (tile, split), found = rows[i], Prediction(*[values.item(i) for values in every])
     program = found.per_unit * cycle
@@ -92,7 +92,7 @@ def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
         "memory": cycle * found.memory,
         "latency": cycle * found.latency,
         "adding slices": cycle * found.slices,
-        "launch": cycle * CONSTANTS.launch,
+        "launch": cycle * constants_for(gpu).launch,
     }
     held = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector)
     seconds = cycle * found.total
@@ -118,7 +118,7 @@ def _costed(
 ) -> tuple[list[tuple[Tile, int]], Shapes, Costs]:
     a_, b_ = (Matrix(x.transposed, x.vector, gathered=x.gathered, plain=x.plain) for x in (a, b))
     rows, shapes = _shapes(gpu, dtype, a_, b_, *kind)
-    return rows, shapes, costs(shapes, a, b, c, ITEM_BYTES[dtype], CONSTANTS)
+    return rows, shapes, costs(shapes, a, b, c, ITEM_BYTES[dtype], constants_for(gpu))
 
 
 @lru_cache(1024)
@@ -140,7 +140,7 @@ def _shapes(
         if tile.descriptors and not (a.plain and b.plain):
             continue
         if not common or (tile.block_m, tile.block_n, tile.block_k // least_k) in _COMMON:
-            found.append((tile, shape_of(gpu, like, tile)))
+            found.append((tile, shape_of(gpu, like, tile, constants_for(gpu))))
     # If nothing fits, the smallest tile still runs, by spilling.
     found = [x for x in found if x[1].occupancy] or [
         (found[0][0], found[0][1]._replace(occupancy=1))

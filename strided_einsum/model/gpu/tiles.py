@@ -76,9 +76,10 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
         deepest = least_k * (
             4 if m + n <= (128 if item == 2 else 48) else 2 if item == 2 or m + n <= 128 else 1
         )
-        if gpu.vendor == "amd":
-            deepest = 512
-        depths = [k for k in (16, 32, 64, 128, 256, 512) if least_k <= k <= deepest]
+        shallowest = least_k
+        if gpu.vendor == "amd":  # LDS holds one block only, and MFMA is 16 deep
+            shallowest, deepest = least_k if gpu.arch == "gfx950" else 16, 512
+        depths = [k for k in (16, 32, 64, 128, 256, 512) if shallowest <= k <= deepest]
         for k in depths if on_matrix_units else depths[:1]:
             tile = Tile(m, n, k, warps, _stages(gpu, m, n, k, item), how)
             yield tile

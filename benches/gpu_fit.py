@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from strided_einsum.job import ITEM_BYTES
-from strided_einsum.model.gpu.costs import CONSTANTS, Constants, Shapes, costs, predict, shape_of
+from strided_einsum.model.gpu.constants import CONSTANTS, Constants
+from strided_einsum.model.gpu.costs import Shapes, core, reading, shape_of, writing
 from strided_einsum.model.gpu.hardware import Gpu, find_gpu
 from strided_einsum.model.gpu.problem import Matrix, Problem
 from strided_einsum.model.gpu.tiles import Tile
+from strided_einsum.model.gpu.waves import Sizes, predict
 
 #: The constants that `shape_of` reads come first.
 _SHAPE_CONSTANTS = Constants._fields.index("read_sector")
@@ -44,8 +46,9 @@ class Sample:
         self.case = np.unique([t.case for t in timings], return_inverse=True)[1]
         self.seconds, self._copies = np.array([t[-2:] for t in timings]).T
         problems = [t.problem for t in timings]
-        self._sizes = tuple(np.array([(*p[:4], p.fold or 1) for p in problems], float).T)
-        self._item = np.array([ITEM_BYTES[p.dtype] for p in problems])
+        self._sizes = Sizes(
+            *np.array([(*p[:4], p.fold or 1, ITEM_BYTES[p.dtype]) for p in problems], float).T
+        )
         self._matrices = [Matrix(*map(np.array, zip(*[p[i] for p in problems]))) for i in (5, 6, 7)]
         self._shapes = lru_cache(2)(self._build_shapes)
         self.best = np.full(self.case.max() + 1, np.inf)
@@ -60,8 +63,15 @@ class Sample:
 
     def predicted(self, constants: Constants) -> np.ndarray:
         shapes = self._shapes(constants[:_SHAPE_CONSTANTS])
-        tile_costs = costs(shapes, *self._matrices, self._item, constants)
-        cycles = predict(self.gpu, self._sizes, self._item, shapes, tile_costs, constants).total
+        (a, b, c), item = self._matrices, self._sizes.item
+        reads = (
+            reading(shapes, a, True, item, constants),
+            reading(shapes, b, False, item, constants),
+        )
+        moves = *reads, writing(shapes, c, item, constants)
+        cycles = predict(
+            self.gpu, self._sizes, shapes, core(shapes, constants), moves, constants
+        ).total
         return cycles / (self.gpu.ghz * 1e9) + self._copies
 
     def residuals(self, constants: Constants) -> np.ndarray:

@@ -161,7 +161,7 @@ def bound_call(each: Schedule, tensors: Sequence[torch.Tensor]) -> Callable[[], 
 
 
 def measure(shape: Shape, sweep: Sweep, device: torch.device, watch: Stopwatch) -> dict[str, Any]:
-    """Time all candidates once, and then the fastest few, the pick and the vendor's five times."""
+    """Time all candidates once, and then the fastest few, the pick and the vendor's nine times."""
     a, b, c = tensors = shape.operands(device)
     calls = {key: bound_call(each, tensors) for key, each in sweep.schedules.items()}
     calls[sweep.pick]()
@@ -176,7 +176,7 @@ def measure(shape: Shape, sweep: Sweep, device: torch.device, watch: Stopwatch) 
         if shape.batch > 1
         else partial(torch.mm, a[0], b[0], out=c[0])
     )
-    *again, theirs = watch.seconds([*[calls[key] for key in finalists], vendor], estimate, 5)
+    *again, theirs = watch.seconds([*[calls[key] for key in finalists], vendor], estimate, 9)
     times.update(zip(finalists, again))
     return {
         "shape": vars(shape),
@@ -190,11 +190,11 @@ def measure(shape: Shape, sweep: Sweep, device: torch.device, watch: Stopwatch) 
 
 
 def selection_seconds(shapes: Sequence[Shape], gpu: Gpu) -> float:
-    """The median time of `select_gemm` for sizes that it has not seen."""
+    """The median time of `select_gemm` on `shapes`, which it must not have seen."""
     times = []
     for x in shapes:
         start = time.perf_counter()
-        select_gemm(x.m + 1024, x.n, x.k, batch=x.batch, dtype=x.dtype, device=gpu, layout=x.layout)
+        select_gemm(x.m, x.n, x.k, batch=x.batch, dtype=x.dtype, device=gpu, layout=x.layout)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -232,7 +232,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.save.write_text(json.dumps({"gpu": gpu.name, "cases": cases}))
     print(f"{gpu.name}: the speed of the model's pick, as a geometric mean")
     print(summarize(cases))
-    print(f"A selection takes {selection_seconds(shapes, gpu) * 1e6:.0f} us")
+    fresh = [x for dtype in args.dtypes for x in draw_shapes(dtype, args.shapes, args.seed + 1)]
+    print(f"A selection takes {selection_seconds(fresh, gpu) * 1e6:.0f} us")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ JOBS = {
     "permutation": ("abcd->dbca", dict(a=91, b=85, c=77, d=99), "float32"),
     "reduction": ("ik,k->i", dict(i=40, k=1 << 20), "int32"),
     "network": ("ab,bc,cd,de,ef,fg->ag", dict(a=3, b=3, c=3, d=900, e=40, f=300, g=9), "float32"),
-    "large arena": ("ai,ik,kj->aj", dict(a=40000, i=64, k=16384, j=64), "float16"),
+    # Its intermediates are 1.2 GiB each, in an arena of twice that.
+    "large arena": ("ai,ik,kj,jb->ab", dict(a=40000, i=64, k=16384, j=16384, b=64), "float16"),
 }
 
 
@@ -75,10 +76,6 @@ def intel_facts(kernel):
     return {"matrix": "matrix_mad" in kernel.asm["llir"], "spirv": bool(kernel.asm["spv"])}
 
 
-def transposes(kernel):
-    return "convert_layout" in kernel.asm["ttgir"]
-
-
 def main(card):
     gpu = GPUS[card]
     if gpu.vendor == "intel":
@@ -96,10 +93,7 @@ def main(card):
         for variant in dict.fromkeys(x.variant for x in launches(gpu, equation, sizes, dtype)):
             spec, kernel = variant.spec, compile_variant(variant, target)
             row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}
-            row |= facts(kernel) | {
-                "shared": kernel.metadata.shared,
-                "transposes": transposes(kernel),
-            }
+            row |= facts(kernel) | {"shared": kernel.metadata.shared}
             if variant.kernel == "gemm":
                 options, (a, b, _) = dict(variant.options), spec.tensors
                 sizes = spec.block_m, spec.block_n, spec.block_k

@@ -30,7 +30,7 @@ def force(monkeypatch):
 
         def forced(problem, gpu):
             choice = choose(problem, gpu)
-            return dataclasses.replace(choice, split_k=split_k, **tile)
+            return choice._replace(split_k=split_k, **tile)
 
         monkeypatch.setattr(matrices, "choose", forced)
         monkeypatch.setattr(

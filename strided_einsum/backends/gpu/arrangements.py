@@ -10,16 +10,14 @@ from typing import NamedTuple
 
 from ...job import ITEM_BYTES
 from ...model.gpu.loops import (
-    LAUNCH_SECONDS,
     LINE_BYTES,
     SECTOR_BYTES,
     copy_seconds,
     leading,
     runs,
     touched,
-    traffic_seconds,
 )
-from ...model.gpu.problem import LONGEST_RUN, Matrix, Problem
+from ...model.gpu.problem import LONGEST_RUN, Matrix, Problem, rounded_run
 from ...planning.axes import Axis, extent, fuse
 from .groups import (
     BATCH,
@@ -44,9 +42,6 @@ SIDES = ((M, K), (K, N), (M, N))
 
 _SUBSETS = [x for count in range(4) for x in itertools.combinations((A, B, C), count)]
 
-#: Launching one more kernel outside a graph, which the host must keep up with.
-_CALL_SECONDS = 9e-6
-
 
 class Copy(NamedTuple):
     """A copy of A or B into a new buffer, or of C out of one."""
@@ -67,8 +62,7 @@ class Arrangement:
         for copy in self.copies:
             odd = extent(copy.axes[:1]) % 2 == 1
             own = copy_seconds(setting.gpu, copy.elements, ITEM_BYTES[setting.dtype], odd)
-            holds_up_gemm = copy.matrix != C and not setting.many_steps
-            seconds += max(own, _CALL_SECONDS * holds_up_gemm)
+            seconds += own if copy.matrix == C else max(own, setting.call_seconds)
         return seconds
 
 
@@ -168,7 +162,20 @@ def describe(setting: Setting, arrangement: Arrangement, common: bool = False) -
     a, b, c = (_describe_matrix(setting, arrangement, i, common) for i in (A, B, C))
     fold = extent(groups[FOLD]) if FOLD in groups else 0
     m, n, k, batch = (extent(groups[group]) for group in (M, N, K, BATCH))
-    return Problem(m * (fold or 1), n, k, batch, setting.dtype, a, b, c, setting.tf32, fold, common)
+    return Problem(
+        m * (fold or 1),
+        n,
+        k,
+        batch,
+        setting.dtype,
+        a,
+        b,
+        c,
+        setting.tf32,
+        fold,
+        common,
+        setting.call_seconds,
+    )
 
 
 def _describe_matrix(setting: Setting, arrangement: Arrangement, i: int, common: bool) -> Matrix:
@@ -182,8 +189,8 @@ def _describe_matrix(setting: Setting, arrangement: Arrangement, i: int, common:
     run, count = runs(leading(along, 32), column)
     if count == 1:  # a warp's lanes are side by side, and the run may go on
         run = min(LONGEST_RUN, runs(leading(along, LONGEST_RUN), column)[0])
-    run = math.ceil(run / vector - 1e-6) * vector
-    jumps = [axis[column] for axes in groups.values() for axis in axes if axis[column] >= run]
+    whole = math.ceil(run / vector - 1e-6) * vector
+    jumps = [axis[column] for axes in groups.values() for axis in axes if axis[column] >= whole]
     align = math.gcd(LINE_BYTES, *[jump * item for jump in jumps])
     tile = [*leading(along, 32), *leading(groups[rows if fast == columns else columns], 32)]
     used = math.prod([axis[0] for axis in tile if axis[column]]) * item / SECTOR_BYTES
@@ -191,4 +198,4 @@ def _describe_matrix(setting: Setting, arrangement: Arrangement, i: int, common:
     gathered = i != C and not is_affine(groups[K], i)
     plain = vector * item == 16 and "complex" not in setting.dtype
     plain = plain and bool(groups[rows] and groups[columns]) and _is_plain(arrangement, i)
-    return Matrix(fast != columns, vector, run, align, waste, gathered, plain)
+    return Matrix(fast != columns, vector, rounded_run(whole), align, waste, gathered, plain)

@@ -46,8 +46,15 @@ def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
         nest = _as_words(nest)
     ways = [[_direct(setting, nest)]] if depth <= _LONGEST_DIRECT_SUM else []
     if depth > 8:
-        ways.append(_reduce(setting, nest))
-    return min(ways, key=total_seconds)
+        ways.append(_reduce(setting, nest, may_split=True))
+        if len(ways[-1]) > 1 and ways[-1][0].seconds < setting.call_seconds:
+            ways.append(_reduce(setting, nest, may_split=False))
+    return min(
+        ways,
+        key=lambda way: max(
+            total_seconds(way), setting.call_seconds * (len(way) - 1) + way[-1].seconds
+        ),
+    )
 
 
 def _as_words(nest: Nest) -> Nest:
@@ -202,7 +209,7 @@ def _accesses(
     return tuple(accesses)
 
 
-def _reduce(setting: Setting, nest: Nest) -> list[Task]:
+def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     gpu, source, item = setting.gpu, nest.largest, ITEM_BYTES[nest.source]
     groups: Groups = {M: fuse(nest.kept, source + 1), K: _sum_order(nest)}
     points, depth = extent(nest.kept), extent(nest.summed)
@@ -221,8 +228,8 @@ def _reduce(setting: Setting, nest: Nest) -> list[Task]:
         block_k = area // block_m
     workers, blocks = ceil_div(points, block_m), ceil_div(depth, block_k)
     # Enough programs to fill the card, and no lane adds so many terms that rounding builds up.
-    wanted = 1 if blocks <= 8 else max(min(8 * gpu.units // workers, blocks // 2), blocks >> 10, 1)
-    slice_blocks = ceil_div(blocks, wanted)
+    filling = min(8 * gpu.units // workers, blocks // 2) if may_split and blocks > 8 else 1
+    slice_blocks = ceil_div(blocks, max(filling, blocks >> 10, 1))
     splits = ceil_div(blocks, slice_blocks)
     lanes = {
         M: [*leading(groups[M], block_m), *groups[K]],

@@ -9,12 +9,13 @@ from typing import Any
 from strided_einsum_kernels.gpu.specs import Access, GemmSpec, Spec
 
 from ...job import ITEM_BYTES
-from ...model.gpu.costs import GROUP_ROWS, fold_rows
+from ...model.gpu.costs import fold_rows
 from ...model.gpu.gemm import choose, least_seconds, vendor_seconds
 from ...model.gpu.hardware import Gpu
 from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.problem import Problem
-from ...model.gpu.tiles import Tile, footprint
+from ...model.gpu.tiles import Tile, footprint, register_cap
+from ...model.gpu.waves import GROUP_ROWS
 from ...planning.axes import extent
 from .arrangements import (
     SIDES,
@@ -118,12 +119,13 @@ def gemm_tasks(
         persistent=tile.persistent,
     )
     workers = math.prod([ceil_div(extent(groups.get(g, ())), sizes[g]) for g in (M, N, FOLD)])
+    held = footprint(gpu, setting.dtype, tile, problem.a.vector, problem.b.vector)
+    occupancy = max(1, held.occupancy)
     if tile.persistent:
-        held = footprint(gpu, setting.dtype, tile, problem.a.vector, problem.b.vector)
-        workers = min(workers, max(1, gpu.units * held.occupancy // (problem.batch * splits)))
+        workers = min(workers, max(1, gpu.units * occupancy // (problem.batch * splits)))
     results = problem.batch * problem.m * problem.n
     scalars = slice_scalars(workers, splits, slice_blocks, results // spec.tensors[C].vector)
-    programs, options = workers * splits * problem.batch, _options(gpu, tile)
+    programs, options = workers * splits * problem.batch, _options(gpu, tile, occupancy)
     task = Task("gemm", spec, nest.buffers, groups, seconds, programs, sizes, scalars, options)
     return [*before, task, *after, *last]
 
@@ -147,8 +149,10 @@ def _access(
     return replace(access(groups, i, dtype, fast, vector, modes), described=described)
 
 
-def _options(gpu: Gpu, tile: Tile) -> tuple[tuple[str, Any], ...]:
+def _options(gpu: Gpu, tile: Tile, occupancy: int) -> tuple[tuple[str, Any], ...]:
     options: dict[str, Any] = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
+    if gpu.vendor == "nvidia" and 2 < occupancy <= 4:  # where one program fewer costs the most
+        options["maxnreg"] = register_cap(gpu, tile, occupancy)
     if gpu.vendor == "amd":
         options["matrix_instr_nonkdim"] = 16  # the only MFMA shape that float64 has
     if gpu.vendor == "intel":

@@ -36,6 +36,11 @@ class Setting:
         self.buffer_bytes[buffer] = size_bytes
         return buffer
 
+    @property
+    def call_seconds(self) -> float:
+        """The host's time from one launch to the next. A graph, or a forced GEMM, counts none."""
+        return 0.0 if self.many_steps or self.gemm != "auto" else 9e-6
+
     def is_common(self, seconds: float) -> bool:
         """Whether a step is so short that it uses a general kernel, which others share."""
         return seconds < (12e-6 if self.many_steps else 6e-6 if self.gemm == "auto" else 0)

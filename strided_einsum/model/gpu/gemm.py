@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ...job import ITEM_BYTES
-from .costs import Costs, Prediction, Shapes, constants_for, costs, predict, shape_of
+from .constants import constants_for
+from .costs import Shapes, Traffic, core, fold_rows, reading, shape_of, writing
 from .hardware import Gpu, find_gpu
 from .loops import LAUNCH_SECONDS, traffic_seconds
 from .problem import GemmChoice, Matrix, Problem
-from .tiles import GEMM_DTYPES, Tile, arithmetic, footprint, method, tiles
+from .tiles import GEMM_DTYPES, Tile, arithmetic, footprint, method, shallowest, tiles
+from .waves import Prediction, Sizes, predict
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 512)
 
@@ -54,7 +57,7 @@ def select_gemm(
     if swapped := m < n:  # the kernel then computes the transpose
         m, n, a, b = n, m, not b, not a
     sides = ((m, k, a), (k, n, b), (m, n, swapped))
-    a_, b_, c_ = (Matrix.dense(rows, columns, name, t) for rows, columns, t in sides)
+    a_, b_, c_ = [Matrix.dense(rows, columns, name, t) for rows, columns, t in sides]
     choice = choose(Problem(m, n, k, batch, name, a_, b_, c_, tf32), gpu)
     return choice.transposed() if swapped else choice
 
@@ -75,82 +78,86 @@ def require_dtype(gpu: Gpu, dtype: str) -> None:
 @lru_cache(4096)
 def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
     """The candidate with the least predicted time."""
-    p, cycle = problem, 1e-9 / gpu.ghz
-    rows, shapes, tile_costs = _costed(gpu, p.dtype, p.a, p.b, p.c, *_kind(p, gpu))
-    sizes = (float(p.m), float(p.n), float(p.k), float(p.batch), float(p.fold or 1))
-    every = predict(gpu, sizes, ITEM_BYTES[p.dtype], shapes, tile_costs, constants_for(gpu))
-    i = int(every.total.argmin())
-    (tile, split), found = rows[i], Prediction(*[values.item(i) for values in every])
+    p, cycle, table = problem, 1e-9 / gpu.ghz, _table(problem, gpu)
+    sizes = Sizes(float(p.m), float(p.n), float(p.k), float(p.batch), p.fold or 1, table.item)
+    moves = table.traffic(0, p.a), table.traffic(1, p.b), table.traffic(2, p.c)
+    every = predict(gpu, sizes, table.shapes, table.core, moves, table.constants)
+    total = every.total
+    if p.call_seconds:
+        total = np.maximum(
+            total, (table.core.slices > 0) * (p.call_seconds / cycle + table.core.launches)
+        )
+    i = int(total.argmin())
+    (tile, split), found = table.rows[i], Prediction._make([values.item(i) for values in every])
     program = found.per_unit * cycle
     block = found.blocks * program
     terms = {
-        "matrix units": block * shapes.maths.item(i),
-        "shared memory": block * shapes.fragments.item(i),
-        "load issue": block * shapes.loads.item(i),
+        "matrix units": block * table.shapes.maths.item(i),
+        "shared memory": block * table.shapes.fragments.item(i),
+        "load issue": block * table.shapes.loads.item(i),
         "L2 reads": program * found.cache,
         "writing": program * found.writing,
         "memory": cycle * found.memory,
         "latency": cycle * found.latency,
         "adding slices": cycle * found.slices,
-        "launch": cycle * constants_for(gpu).launch,
+        "launches": cycle * table.core.launches.item(i),
     }
-    held = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector)
-    seconds = cycle * found.total
+    held, seconds = table.footprints[tile], cycle * found.total
     return GemmChoice(*tile, split, seconds, int(found.programs), held, terms, gpu.units)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[tuple[Tile, int]]:
     """Every tile and number of slices of K that `choose` considers."""
-    return _costed(gpu, problem.dtype, problem.a, problem.b, problem.c, *_kind(problem, gpu))[0]
+    return _table(problem, gpu).rows
 
 
-def _kind(p: Problem, gpu: Gpu) -> tuple[bool, int, bool, bool, int]:
-    """What the candidates depend on, beside the dtype and the matrices."""
+class _Table:
+    """The candidates for all problems like one, with what they cost whatever the sizes."""
+
+    def __init__(self, like: Problem, gpu: Gpu, most_slices: int) -> None:
+        self.item, self.constants = ITEM_BYTES[like.dtype], constants_for(gpu)
+        usable = [tile for tile in tiles(gpu, like.dtype, like.tf32) if _suits(tile, like)]
+        held = {x: footprint(gpu, like.dtype, x, like.a.vector, like.b.vector) for x in usable}
+        # If nothing fits, the smallest tile still runs, by spilling.
+        self.footprints = {tile: x for tile, x in held.items() if x.occupancy} or {
+            usable[0]: held[usable[0]]._replace(occupancy=1)
+        }
+        self.rows, entries = [], []
+        for tile, (_, _, occupancy) in self.footprints.items():
+            shape = shape_of(gpu, like, tile, self.constants)
+            for split in (1,) if tile.persistent else [x for x in SPLITS if x <= most_slices]:
+                self.rows.append((tile, split))
+                entries.append(shape._replace(split=split, occupancy=occupancy))
+        self.shapes = Shapes(*np.array(entries, float).T.copy())
+        self.core = core(self.shapes, self.constants)
+        self.traffic = lru_cache(256)(self._traffic)
+
+    def _traffic(self, i: int, matrix: Matrix) -> Traffic:
+        if i == 2:
+            return writing(self.shapes, matrix, self.item, self.constants)
+        return reading(self.shapes, matrix, i == 0, self.item, self.constants)
+
+
+def _suits(tile: Tile, p: Problem) -> bool:
+    if p.common:
+        depth = tile.block_k // shallowest(p.dtype)
+        return not tile.descriptors and (tile.block_m, tile.block_n, depth) in _COMMON
+    return not tile.descriptors or p.a.plain and p.b.plain
+
+
+_TABLES: dict[Hashable, _Table] = {}
+
+
+def _table(p: Problem, gpu: Gpu) -> _Table:
     # A slice needs a few blocks of K, and large tiles in many waves need no slices.
     slices = min(p.k / 32, 8 * gpu.units * 128 * 128 / (p.batch * p.m * p.n))
-    most = 1 if slices < 2 else 4 if slices < 6 else 16 if slices < 32 else SPLITS[-1]
-    return p.tf32, min(p.fold, 32), bool(p.fold) and p.k > p.n, p.common, most
-
-
-@lru_cache(1024)
-def _costed(
-    gpu: Gpu, dtype: str, a: Matrix, b: Matrix, c: Matrix, *kind: Any
-) -> tuple[list[tuple[Tile, int]], Shapes, Costs]:
-    a_, b_ = (Matrix(x.transposed, x.vector, gathered=x.gathered, plain=x.plain) for x in (a, b))
-    rows, shapes = _shapes(gpu, dtype, a_, b_, *kind)
-    return rows, shapes, costs(shapes, a, b, c, ITEM_BYTES[dtype], constants_for(gpu))
-
-
-@lru_cache(1024)
-def _shapes(
-    gpu: Gpu,
-    dtype: str,
-    a: Matrix,
-    b: Matrix,
-    tf32: bool,
-    fold: int,
-    deep: bool,
-    common: bool,
-    most_slices: int,
-) -> tuple[list[tuple[Tile, int]], Shapes]:
-    like = Problem(1, 1, 1 + deep, 1, dtype, a, b, Matrix(), tf32, fold, common)
-    least_k = 32 if ITEM_BYTES[dtype] == 2 else 16
-    found = []
-    for tile in tiles(gpu, dtype, tf32):
-        if tile.descriptors and not (a.plain and b.plain):
-            continue
-        if not common or (tile.block_m, tile.block_n, tile.block_k // least_k) in _COMMON:
-            found.append((tile, shape_of(gpu, like, tile, constants_for(gpu))))
-    # If nothing fits, the smallest tile still runs, by spilling.
-    found = [x for x in found if x[1].occupancy] or [
-        (found[0][0], found[0][1]._replace(occupancy=1))
-    ]
-    splits = [
-        [1] if tile.persistent else [x for x in SPLITS if x <= most_slices] for tile, _ in found
-    ]
-    rows = [(tile, split) for (tile, _), each in zip(found, splits) for split in each]
-    table = np.repeat(np.array([shape for _, shape in found], float), list(map(len, splits)), 0)
-    return rows, Shapes(*table.T.copy())._replace(split=np.array([x for _, x in rows], float))
+    most_slices = 1 if slices < 2 else 8 if slices < 12 else SPLITS[-1]
+    a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
+    loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
+    key = gpu, p.dtype, p.tf32, p.common, a.plain and b.plain, loads, folding, most_slices
+    if key not in _TABLES:
+        _TABLES[key] = _Table(p, gpu, most_slices)
+    return _TABLES[key]
 
 
 def least_seconds(p: Problem, gpu: Gpu) -> float:

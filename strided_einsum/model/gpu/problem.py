@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...job import ITEM_BYTES
@@ -13,6 +12,11 @@ from .tiles import Footprint, Tile
 
 #: No tile is wider than this, so longer runs are all alike.
 LONGEST_RUN = 256
+
+
+def rounded_run(run: int) -> int:
+    """A long run is rounded down to a power of two, so that many matrices share their costs."""
+    return run if run < 32 else min(LONGEST_RUN, 1 << run.bit_length() - 1)
 
 
 class Matrix(NamedTuple):
@@ -33,7 +37,7 @@ class Matrix(NamedTuple):
         vector = math.gcd(run, 16 // item)
         plain = vector * item == 16 and "complex" not in dtype
         align = math.gcd(run * item, LINE_BYTES)
-        return cls(transposed, vector, min(run, LONGEST_RUN), align, plain=plain)
+        return cls(transposed, vector, rounded_run(run), align, plain=plain)
 
 
 class Problem(NamedTuple):
@@ -50,10 +54,10 @@ class Problem(NamedTuple):
     tf32: bool = False  # float32 may be rounded to TF32
     fold: int = 0  # if A and C run along different axes of m: the extent of A's
     common: bool = False  # keep to a few tiles, so that small steps share binaries and launches
+    call_seconds: float = 0.0  # how long after the GEMM the host can launch the sum of its slices
 
 
-@dataclass(frozen=True)
-class GemmChoice:
+class GemmChoice(NamedTuple):
     """The tile and the slices of K that are predicted fastest. `print` explains the prediction.
 
     `terms` has each resource's time in seconds, were it the only limit. They overlap in part, so
@@ -77,10 +81,10 @@ class GemmChoice:
 
     @property
     def tile(self) -> Tile:
-        return Tile(*[getattr(self, name) for name in Tile._fields])
+        return Tile._make(self[: len(Tile._fields)])
 
     def transposed(self) -> GemmChoice:
-        return replace(self, block_m=self.block_n, block_n=self.block_m)
+        return self._replace(block_m=self.block_n, block_n=self.block_m)
 
     def __str__(self) -> str:
         registers, shared_bytes, occupancy = self.footprint

@@ -65,29 +65,34 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
     """Tiles of every useful shape. The taller operand is always A, so few are wide."""
     how, item = method(gpu, dtype, tf32), ITEM_BYTES[dtype]
     on_matrix_units = arithmetic(gpu, dtype, how)[1]
-    least_k = 32 if item == 2 else 16
     for m, n in itertools.product((16, 32, 64, 128, 256), repeat=2):
         warps = _warps(gpu, m, n, m * n * _sum_words(dtype, how), item)
         if "complex" in dtype:  # any more would repeat each other's rows
             warps = min(warps, m // 16)
         if n > (2 * m if m >= 64 else m) or m > 8 * n or not warps:
             continue
-        # A deeper block hides more latency, which small tiles need and have the room for.
-        deepest = least_k * (
-            4 if m + n <= (128 if item == 2 else 48) else 2 if item == 2 or m + n <= 128 else 1
-        )
-        shallowest = least_k
-        if gpu.vendor == "amd":  # LDS holds one block only, and MFMA is 16 deep
-            shallowest, deepest = least_k if gpu.arch == "gfx950" else 16, 512
-        depths = [k for k in (16, 32, 64, 128, 256, 512) if shallowest <= k <= deepest]
-        for k in depths if on_matrix_units else depths[:1]:
+        for k in _depths(gpu, m, n, item)[: None if on_matrix_units else 1]:
             tile = Tile(m, n, k, warps, _stages(gpu, m, n, k, item), how)
             yield tile
             if gpu.vendor == "intel" and on_matrix_units and k <= 64:
                 yield tile._replace(descriptors=True)
-            if gpu.hopper and item == 2 and k == 64 and n >= 128:
+            if gpu.hopper and item == 2 and k == 64 and min(m, n) >= 128:
                 stages = 3 if m * n > 16384 else 4
                 yield tile._replace(num_stages=stages, descriptors=True, persistent=True)
+
+
+def shallowest(dtype: str) -> int:
+    """The block of K that every card can run."""
+    return 32 if dtype in HALVES else 16
+
+
+def _depths(gpu: Gpu, m: int, n: int, item_bytes: int) -> list[int]:
+    """A deeper block hides more latency, which small tiles need and have the room for."""
+    if gpu.vendor == "amd":  # LDS holds a single block, so that may be very deep
+        return [16, 32, 64, 128, 256, 512][item_bytes == 2 and gpu.arch == "gfx950" :]
+    if item_bytes == 2:
+        return [64] if gpu.hopper and m * n > 16384 else [32, 64, 128][: 2 + (m + n <= 96)]
+    return [16, 32, 64][: 1 + (m + n <= 96) + (m + n <= 48)]
 
 
 def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:
@@ -135,11 +140,17 @@ def footprint(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) ->
     most = min(512 if gpu.wave == 64 else 255, gpu.register_bytes // (4 * lanes))
     if registers > most or shared > gpu.shared_bytes:
         return Footprint(registers, shared, 0)
-    # Intel's large register mode gives every thread the most, whatever it needs.
-    taken = 256 if gpu.vendor == "intel" else registers + -registers % 8
-    by_registers = gpu.register_bytes // (4 * lanes * taken)
+    # Intel's large register mode gives every thread the most, whatever it needs. ptxas is held to
+    # `register_cap`, and gets by with a little less than it would take.
+    taken = {"intel": 256, "amd": registers, "nvidia": int(0.96 * registers)}[gpu.vendor]
+    by_registers = gpu.register_bytes // (4 * lanes * (taken + -taken % 8))
     by_memory = (gpu.shared_bytes + 1024) // (shared + 1024)
     return Footprint(registers, shared, max(1, min(by_registers, by_memory, 2048 // lanes)))
+
+
+def register_cap(gpu: Gpu, tile: Tile, occupancy: int) -> int:
+    """The most registers a lane may have if `occupancy` programs are to share a unit."""
+    return min(255, gpu.register_bytes // (4 * tile.num_warps * gpu.wave * occupancy) // 8 * 8)
 
 
 def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -> int:
@@ -150,12 +161,16 @@ def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -
     if not uses_wgmma(gpu, dtype, tile):
         depth = 10 if gpu.vendor == "nvidia" or item == 2 else 4
         total += fragment_elements(dtype, tile) * depth * (0.5 if item == 2 else words) / lanes
+    staged = 0.0
     for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):
         loads = 0 if tile.descriptors else rows * tile.block_k / vector / lanes
-        each = 4.2 if is_asynchronous(gpu, item * vector) else 1.7 + max(1, item * vector / 4)
-        total += loads * each
-    # Near its limit ptxas recomputes addresses rather than keeping them.
-    return int(min(total, 200 + 0.55 * (total - 200)) if gpu.vendor == "nvidia" else total)
+        if is_asynchronous(gpu, item * vector):
+            total += 4.2 * loads
+        else:
+            staged += loads * (1.7 + max(1, item * vector / 4))
+    if gpu.vendor == "nvidia":  # near its limit ptxas recomputes addresses rather than keeping them
+        total = min(total, 200 + 0.55 * (total - 200))
+    return int(total + staged)
 
 
 def is_asynchronous(gpu: Gpu, access_bytes: int) -> bool:

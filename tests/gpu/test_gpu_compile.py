@@ -1,0 +1,83 @@
+"""Real launches, compiled for cards that are not here. This shows good code, never right results.
+
+`INTEL_TRITON` names a folder that holds triton-xpu 3.3.0b1, which `.ci/intel` installs.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.libraries import DEVICE, cases
+
+from strided_einsum.model.gpu.hardware import GPUS
+
+AMD = ["mi250x", "mi300x", "mi355x", "rx7900xtx"]
+NVIDIA = ["a100", "h100"]
+needs_intel = pytest.mark.skipif("INTEL_TRITON" not in os.environ, reason="run .ci/intel")
+INTEL = [pytest.param("max1550", marks=needs_intel)]
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the card's own Triton is under test")
+
+
+@functools.cache
+def compiled(card):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    root = Path(__file__).parents[2]
+    folders = [os.environ["INTEL_TRITON"]] if GPUS[card].vendor == "intel" else []
+    folders += [environment.get("PYTHONPATH", ""), str(root), str(root / "kernels")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    command = [sys.executable, Path(__file__).with_name("compile_offline.py"), card]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def gemms(card):
+    return [row for row in compiled(card) if row["kernel"] == "gemm"]
+
+
+@cases("card", AMD + NVIDIA + INTEL)
+def test_every_kernel_compiles_and_fits(card):
+    rows = compiled(card)
+    assert {row["kernel"] for row in rows} == {"gemm", "direct", "reduce"}
+    assert {row["indirect"] for row in rows} == {False, True}
+    assert max(row["shared"] for row in rows) <= GPUS[card].shared_bytes
+
+
+@cases("card", AMD + NVIDIA + INTEL)
+def test_matrix_instructions_are_where_the_model_expects(card):
+    assert any(row["matrix"] for row in gemms(card))
+    assert [row for row in gemms(card) if row["matrix"] != row["model_matrix"]] == []
+
+
+@cases("card", AMD + NVIDIA + INTEL)
+def test_permutation_copy_transposes_on_chip(card):
+    (row,) = [row for row in compiled(card) if row["job"] == "permutation"]
+    assert row["shared"] > 0
+
+
+@cases("card", AMD + NVIDIA)
+def test_nothing_spills(card):
+    assert [row for row in compiled(card) if row["spills"]] == []
+
+
+@cases("card", AMD + NVIDIA)
+def test_shared_memory_estimate(card):
+    """The model may be a little high, or miss a few barriers' worth."""
+    for row in gemms(card):
+        assert 0.45 * row["model"]["shared_bytes"] <= row["shared"], row
+        assert row["shared"] <= row["model"]["shared_bytes"] + 1024, row
+
+
+@cases("card", AMD)
+def test_buffer_loads(card):
+    assert [x for x in compiled(card) if not x["indirect"] and not x["buffer_loads"]] == []
+
+
+def test_descriptors_become_bulk_copies():
+    described = [row for row in gemms("h100") if row["tile"][6]]
+    assert described and all(row["block_loads"] for row in described)

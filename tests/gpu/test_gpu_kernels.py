@@ -238,6 +238,15 @@ def test_wide_offsets(rng, monkeypatch):
         check(equation, operands, gemm="triton" if "j" in equation else "auto")
 
 
+def test_freed_storage_is_refused(rng):
+    a, b = tensors(rng, "ik,kj", dict(i=3, j=4, k=5))
+    runner = runner_for("ik,kj->ij", [a, b])
+    b = b.clone()
+    b.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="tensor 1 has no memory"):
+        runner([a, b])
+
+
 def test_card_without_float64_is_refused(rng):
     card = GPUS["b580"]
     card = dataclasses.replace(card, peaks=card.peaks._replace(vector_double=0))

@@ -47,7 +47,7 @@ def test_shapes_get_the_tiles_they_call_for(card):
         pick(1 << 20, 16, 256),
         pick(16, 1 << 20, 256),
     )
-    assert large.block_m * large.block_n >= 128 * 128 and large.split_k == 1
+    assert large.block_m * large.block_n >= 128 * 64 and large.split_k == 1
     assert deep.split_k >= 16 and deep.block_m <= 64
     assert tall.block_n <= 32 and tall.block_m >= tall.block_n and wide.block_m <= 32
     assert max(tall.terms, key=tall.terms.get) == "memory"

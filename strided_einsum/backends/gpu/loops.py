@@ -96,7 +96,7 @@ def _direct(setting: Setting, nest: Nest) -> Task:
 
 
 def _tiny(setting: Setting, nest: Nest, groups: Groups) -> Task:
-    """A task for the one kernel of the smallest steps. Inputs that a step lacks repeat its first."""
+    """A task for the one kernel of the smallest steps. Missing inputs repeat the first."""
     programs, trips = ceil_div(extent(nest.kept), _TINY_BLOCK), ceil_div(extent(nest.summed), 4)
     seconds = _direct_seconds(setting, nest, groups, [M] * len(nest.buffers), programs, 2 * trips)
     pad = TINY_INPUTS - nest.inputs

@@ -69,6 +69,8 @@ class GpuRunner:
             out = torch.empty_strided(self._shape, strides, dtype=self._dtype, device=self._device)
         tensors = [*operands, out]
         addresses = list(map(_address, tensors))
+        if 0 in addresses:  # a kernel that read it would take the whole context down
+            raise RuntimeError(f"tensor {addresses.index(0)} has no memory: its storage was freed")
         key = not reduce(or_, addresses) & 15, self._may_round and streams.allows_tf32()
         capturing = streams.is_capturing()
         loaded = self._loaded.get(key)

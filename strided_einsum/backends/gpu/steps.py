@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from ...job import ITEM_BYTES, Job, StepReport
 from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.tiles import GEMM_DTYPES
+from ...network import Network
 from ...planning.axes import extent
-from ...planning.lowering import Layout, Reader, lower
+from ...planning.lowering import Reader, lower
 from ...program import Program, Step, View
 from .arrangements import as_matrices
 from .groups import BATCH, K, M, N
@@ -25,7 +27,7 @@ _MOST_INPUTS = 6
 
 def lower_job(job: Job) -> Program:
     """The job's program, with intermediates laid out for the GPU's kernels."""
-    return lower(job, _layout(job))
+    return lower(job, partial(_layout, job.tree.network))
 
 
 def _is_matrix_product(m: int, n: int, k: int) -> bool:
@@ -33,40 +35,31 @@ def _is_matrix_product(m: int, n: int, k: int) -> bool:
     return min(m, n) >= 4 and k >= 4 and m * n >= 128 and m * n * k >= 2048
 
 
-def _layout(job: Job) -> Layout:
+def _layout(
+    network: Network, inputs: tuple[View, ...], labels: list[int], reader: Reader
+) -> Sequence[int]:
     """Labels that live longest run fastest, so a step reads plain matrices with K slowest.
 
     A GEMM's batch labels go last, and its lanes get a run of one input's labels to write along.
     """
-    tree, size = job.tree, job.tree.network.size
-    legs, count = tree.legs, len(tree.network.inputs)
-    batch_next: dict[frozenset[int], frozenset[int]] = {}
-    for node, (a, b) in enumerate(tree.merges, count):
-        shared = legs[a] & legs[b]
-        if batch := shared & legs[node]:
-            if _is_matrix_product(
-                size(legs[a] - shared), size(legs[b] - shared), size(shared - batch)
-            ):
-                batch_next[legs[a]] = batch_next[legs[b]] = batch
-
-    def layout(inputs: tuple[View, ...], labels: list[int], reader: Reader) -> Sequence[int]:
-        kept = frozenset(labels)
-        slow = batch_next.get(kept, frozenset())
-        a, b = inputs[0].strides.keys(), inputs[-1].strides.keys()
-        is_gemm = _is_matrix_product(size(a - b), size(b - a), size(a - kept))
-        if is_gemm:
-            slow |= a & b & kept
-        labels = sorted(labels, key=slow.__contains__)
-        if not is_gemm:
-            return labels
-        runs = [_leading_run(labels, side, tree.network.sizes) for side in (a - b, b - a)]
-        # Prefer a full run, then one that the next step does not sum, then the given order.
-        run = min(
-            runs, key=lambda r: (size(r) < _RUN // 2, r[0] in reader.summed, labels.index(r[0]))
-        )
-        return run + [label for label in labels if label not in run]
-
-    return layout
+    size, kept = network.size, frozenset(labels)
+    if reader.partner_view:  # K has a single stride in both inputs only if they agree on its order
+        strides = reader.partner_view.strides
+        summed = iter(sorted(reader.summed, key=strides.__getitem__))
+        labels = [next(summed) if label in reader.summed else label for label in labels]
+    slow: set[int] = set()
+    if _is_matrix_product(
+        size(kept - reader.partner), size(reader.partner - kept), size(reader.summed)
+    ):
+        slow |= (kept & reader.partner) - reader.summed
+    a, b = inputs[0].strides.keys(), inputs[-1].strides.keys()
+    if not _is_matrix_product(size(a - b), size(b - a), size(a - kept)):
+        return sorted(labels, key=slow.__contains__)
+    labels = sorted(labels, key=(slow | (a & b)).__contains__)
+    runs = [_leading_run(labels, side, network.sizes) for side in (a - b, b - a)]
+    # Prefer a full run, then one that the next step does not sum, then the given order.
+    run = min(runs, key=lambda r: (size(r) < _RUN // 2, r[0] in reader.summed, labels.index(r[0])))
+    return run + [label for label in labels if label not in run]
 
 
 def _leading_run(labels: list[int], side: set[int], sizes: Sequence[int]) -> list[int]:

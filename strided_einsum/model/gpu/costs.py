@@ -131,7 +131,7 @@ class Traffic(NamedTuple):
 
 
 def _row(matrix: Matrix, width: Values, item: Values) -> tuple[Values, Values, Values, Values]:
-    """The bytes of a tile's run, and the sectors, cache lines and partial sectors that it touches."""
+    """The bytes of a tile's run, and the sectors, lines and partial sectors that it touches."""
     row = np.minimum(matrix.run, width) * item
     align = np.gcd(np.asarray(row, np.int64), matrix.align_bytes)
     sectors = (row + SECTOR_BYTES - np.minimum(align, SECTOR_BYTES)) / SECTOR_BYTES

@@ -21,8 +21,8 @@ from .waves import Prediction, Sizes, predict
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 512)
 
-#: The shapes of the tiles that small steps share, with K in units of the shallowest block.
-_COMMON = {(16, 16, 2), (32, 32, 2), (64, 16, 1), (64, 32, 1), (64, 64, 1)}
+#: The tiles that small steps share, each with its depth in units of the shallowest block.
+_COMMON = {(16, 16): 2, (32, 32): 2, (64, 16): 1, (64, 32): 1, (64, 64): 1}
 
 
 def select_gemm(
@@ -117,6 +117,8 @@ class _Table:
     def __init__(self, like: Problem, gpu: Gpu, most_slices: int) -> None:
         self.item, self.constants = ITEM_BYTES[like.dtype], constants_for(gpu)
         usable = [tile for tile in tiles(gpu, like.dtype, like.tf32) if _suits(tile, like)]
+        if like.common:  # only the deepest of each shape
+            usable = list({tile[:2]: tile for tile in usable}.values())
         held = {x: footprint(gpu, like.dtype, x, like.a.vector, like.b.vector) for x in usable}
         # If nothing fits, the smallest tile still runs, by spilling.
         self.footprints = {tile: x for tile, x in held.items() if x.occupancy} or {
@@ -140,8 +142,9 @@ class _Table:
 
 def _suits(tile: Tile, p: Problem) -> bool:
     if p.common:
-        depth = tile.block_k // shallowest(p.dtype)
-        return not tile.descriptors and (tile.block_m, tile.block_n, depth) in _COMMON
+        return not tile.descriptors and tile.block_k <= _COMMON.get(tile[:2], 0) * shallowest(
+            p.dtype
+        )
     return not tile.descriptors or p.a.plain and p.b.plain
 
 

@@ -67,11 +67,11 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
     on_matrix_units = arithmetic(gpu, dtype, how)[1]
     for m, n in itertools.product((16, 32, 64, 128, 256), repeat=2):
         warps = _warps(gpu, m, n, m * n * _sum_words(dtype, how), item)
-        if "complex" in dtype:  # any more would repeat each other's rows
+        if "complex" in dtype and on_matrix_units:  # any more would repeat each other's rows
             warps = min(warps, m // 16)
         if n > (2 * m if m >= 64 else m) or m > 8 * n or not warps:
             continue
-        for k in _depths(gpu, m, n, item)[: None if on_matrix_units else 1]:
+        for k in _depths(gpu, dtype, m, n, on_matrix_units):
             tile = Tile(m, n, k, warps, _stages(gpu, m, n, k, item), how)
             yield tile
             if gpu.vendor == "intel" and on_matrix_units and k <= 64:
@@ -86,11 +86,15 @@ def shallowest(dtype: str) -> int:
     return 32 if dtype in HALVES else 16
 
 
-def _depths(gpu: Gpu, m: int, n: int, item_bytes: int) -> list[int]:
+def _depths(gpu: Gpu, dtype: str, m: int, n: int, on_matrix_units: bool) -> list[int]:
     """A deeper block hides more latency, which small tiles need and have the room for."""
-    if gpu.vendor == "amd":  # LDS holds a single block, so that may be very deep
-        return [16, 32, 64, 128, 256, 512][item_bytes == 2 and gpu.arch == "gfx950" :]
-    if item_bytes == 2:
+    if not on_matrix_units:  # a lane holds its share of a whole block in registers
+        return [8 if gpu.vendor == "amd" else shallowest(dtype)]
+    if "complex" in dtype:
+        return [16]
+    if gpu.wave == 64:  # CDNA's LDS holds a single block, so that may be very deep
+        return [16, 32, 64, 128, 256, 512][dtype in HALVES and gpu.arch == "gfx950" :]
+    if dtype in HALVES:
         return [64] if gpu.hopper and m * n > 16384 else [32, 64, 128][: 2 + (m + n <= 96)]
     return [16, 32, 64][: 1 + (m + n <= 96) + (m + n <= 48)]
 
@@ -158,8 +162,13 @@ def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -
     item, lanes = ITEM_BYTES[dtype], tile.num_warps * gpu.wave
     words = _sum_words(dtype, tile.math)
     total = (70 if "complex" in dtype else 28) + tile.block_m * tile.block_n * words / lanes
-    if not uses_wgmma(gpu, dtype, tile):
-        depth = 10 if gpu.vendor == "nvidia" or item == 2 else 4
+    if not arithmetic(gpu, dtype, tile.math)[1]:
+        side = math.sqrt(tile.block_m * tile.block_n / lanes)
+        total += (0.8 if gpu.vendor == "nvidia" else 2) * side * tile.block_k * words
+    elif not uses_wgmma(gpu, dtype, tile):
+        # Indices of K whose fragments are held at once. RDNA keeps each in both halves of a wave.
+        rdna = gpu.vendor == "amd" and gpu.wave == 32
+        depth = 40 if rdna else 10 if gpu.vendor == "nvidia" or item == 2 else 4
         total += fragment_elements(dtype, tile) * depth * (0.5 if item == 2 else words) / lanes
     staged = 0.0
     for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):

@@ -40,13 +40,13 @@ def _load(module: str, name: str, count: int) -> Callable[..., int]:
 def _translate(module: str, name: str, symbol: str) -> str:
     """Optimized IR that exports the kernel as the C function `symbol`, and nothing else."""
     import llvmlite.binding as llvm
-    import numba
 
+    numba: Any = import_module("numba")  # whose stubs lack the options used here
     function = getattr(import_module(f"{__name__}.{module}"), name)
     word, pointer = numba.types.int64, numba.types.CPointer
     types = {"int": word, "Ints": pointer(word), "Floats": pointer(numba.types.float64)}
     *parameters, result = [types[kind] for kind in function.__annotations__.values()]
-    config: Any = numba.config
+    config = numba.config
     disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # set to debug the caller's own code
     try:
         compiled = numba.cfunc(result(*parameters), error_model="numpy", _nrt=False)(function)

@@ -10,6 +10,7 @@ import argparse
 import fnmatch
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -110,6 +111,7 @@ def main() -> None:
     for instance in read_instances(args.sources):
         if any(fnmatch.fnmatch(instance.name, pattern) for pattern in args.only):
             rows[instance.name] = (_slicing_row if args.shrink else _search_row)(instance, args)
+            print(instance.name, rows[instance.name], file=sys.stderr)
     if not rows:
         parser.error("no instance matches")
     print("Costs are log2 of the multiplications.")

@@ -91,6 +91,12 @@ class TestPlans:
         assert free.largest_intermediate <= limit
         assert free.multiplications < kept.multiplications / 2
 
+    def test_a_long_network_is_narrowed_where_no_slices_could_help(self):
+        args = closed(lattice(8, 150), extent=3).args
+        assert se.contract_path(*args, effort=0.1)[1].largest_intermediate > 3**9
+        info = se.contract_path(*args, effort=0.4, memory_limit=3**9)[1]
+        assert info.largest_intermediate <= 3**9 and info.slices < 100
+
     def test_a_limit_that_needs_too_many_slices(self):
         with pytest.raises(MemoryError, match="cannot be met"):
             se.contract_path(*closed(lattice(12, 12)).args, memory_limit=1, optimize="greedy")

@@ -40,16 +40,9 @@ _STAGES = (
 )
 #: The first stage's starting trees and their chills, in turn.
 _STARTS = (
-    *[
-        ("sweep", 1),
-        ("degree", 3),
-        ("incumbent", 0.7),
-        ("fill", 1),
-        ("aimed", 2.5),
-        ("incumbent", 1),
-    ],
-    *[("sweep", 0.6), ("fill", 2), ("aimed", 1), ("degree", 1), ("incumbent", 4), ("fill", 0.6)],
-)
+    ("sweep", 1), ("degree", 3), ("incumbent", 0.7), ("fill", 1), ("aimed", 2.5), ("incumbent", 1),
+    ("sweep", 0.6), ("fill", 2), ("aimed", 1), ("degree", 1), ("incumbent", 4), ("fill", 0.6),
+)  # fmt: skip
 #: Simplification leaves larger tensors alone.
 _SIMPLE_BITS = 12
 

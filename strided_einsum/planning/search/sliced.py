@@ -35,7 +35,21 @@ _LEAST_EFFORT, _FIRST_EFFORT, _KEPT_EFFORT = 0.01, 0.5, 0.1
 
 def fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
     """`tree` sliced to fit `limits`. Its pairing is kept unless `reshapes`."""
-    objective, machine, network = search.objective, search.machine, tree.network
+    try:
+        return _fit(search, tree, limits, reshapes)
+    except TooLarge:
+        if not (reshapes and search.anneals):
+            raise
+    # A long network that is a little too wide all along needs a narrower tree, not slices.
+    budget = search.budget(math.inf).share(0.5)
+    narrow = search.annealed(tree.merges, budget, limits.target(Costs(tree)) or 1)
+    return _fit(search, replace(tree, merges=narrow), limits, reshapes)
+
+
+def _fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
+    if limits.target(Costs(tree)) is None:
+        return tree
+    objective, network = search.objective, tree.network
     anneals = reshapes and search.anneals
     forest = _without_small_tensors(tree, limits) if anneals else None
     start = Tree(forest.remainder(), forest.restricted(tree.merges)) if forest else tree
@@ -44,28 +58,38 @@ def fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
     best = slice_to_fit(start, limits, objective)
     # A round that is under way at the deadline needs about as long to finish as that one took.
     reserve = time.perf_counter() - began
-    anneals = anneals and best.seconds(machine) > WORTH_SECONDS
+    anneals = anneals and best.seconds(search.machine) > WORTH_SECONDS
     exact = reshapes and 2 < len(network.inputs) <= FEW
     chain = partial(_Chain, start, limits, objective, anneals, exact)
-    if anneals and search.is_explicit:
-        budget = search.budget(math.inf)
-        budget = Budget(budget.effort, 0.97 * budget.seconds - reserve)
-        best = _improved(search, chain, best, budget)
+    budget = search.budget(best.seconds(search.machine))
+    if not anneals:
+        effort = min(max(budget.effort, _LEAST_EFFORT), _FIRST_EFFORT if exact else _KEPT_EFFORT)
+        best = _improved(search, chain, best, Budget(effort, budget.seconds - reserve))
+    elif search.is_explicit:
+        best = _improved(
+            search, chain, best, Budget(budget.effort, 0.97 * budget.seconds - reserve)
+        )
     else:
-        # In ever longer rounds, in proportion to the time that slicing adds, while they pay.
-        unsliced, before = Costs(start).seconds(machine), math.inf
-        spent, most = 0.0, _FIRST_EFFORT if anneals or exact else _KEPT_EFFORT
-        while (seconds := best.seconds(machine)) < 0.9 * before or not spent:
-            budget = search.budget(seconds - unsliced if seconds < math.inf else seconds)
-            effort = min(max(budget.effort, _LEAST_EFFORT) - spent, most)
-            if effort < spent or (spent and not anneals):
-                break
-            best = _improved(search, chain, best, Budget(effort, budget.seconds))
-            before, spent, most = seconds, spent + effort, 4 * most
+        best = _in_proportion(search, chain, best, Costs(start).seconds(search.machine))
     if forest:
         whole = Tree(network, forest.completed(best.tree.merges), best.tree.blocks)
         best = slice_to_fit(whole, limits, objective)
     return best.tree
+
+
+def _in_proportion(
+    search: Search, chain: Callable[..., _Chain], best: Costs, unsliced_seconds: float
+) -> Costs:
+    """Ever longer rounds, while they pay and the time that slicing adds deserves them."""
+    before, spent, most = math.inf, 0.0, _FIRST_EFFORT
+    while (seconds := best.seconds(search.machine)) < 0.9 * before or not spent:
+        added = seconds - unsliced_seconds if seconds < math.inf else seconds
+        effort = min(max(search.budget(added).effort, _LEAST_EFFORT) - spent, most)
+        if effort < spent:
+            break
+        best = _improved(search, chain, best, Budget(effort))
+        before, spent, most = seconds, spent + effort, 4 * most
+    return best
 
 
 def _improved(search: Search, chain: Callable[..., _Chain], best: Costs, budget: Budget) -> Costs:
@@ -128,11 +152,13 @@ class _Chain:
         tree, whole = self.start, Costs(self.start)
         target = self.limits.target(whole) or 1
         self._cuts = 2 + max(whole.width // target, 1).bit_length()
+        narrow = Costs(replace(tree, merges=self._reshape(tree, target)))
+        if self.limits.target(narrow) is None:
+            yield narrow
         if self.anneals and not self._over():
             yield from self._jointly(target)
-        for narrows in (True, False):  # a narrower tree may need fewer cuts, or none
+        for start in (narrow.tree, tree):
             if not self._over():
-                start = replace(tree, merges=self._reshape(tree, target)) if narrows else tree
                 yield slice_to_fit(start, self.limits, self.objective, self._reshape)
 
     def _jointly(self, target: int) -> Iterator[Costs]:

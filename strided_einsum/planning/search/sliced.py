@@ -29,24 +29,16 @@ _SWEEPS = 100, 3000
 #: Joint annealing's share of a chain, and the sweeps of one run per cut, at least and at most.
 _JOINT_SHARE, _JOINT_SWEEPS = 0.7, (100, 5000)
 _MAX_ROUNDS_UNANNEALED = 8
+#: A narrower tree is sought if this many bits would do, and slices multiply the cost by this much.
+_NARROWING_BITS, _DEAR_SLICES = 10, 16
 #: Without an explicit budget: the least effort, the first round's, and all for a kept pairing.
 _LEAST_EFFORT, _FIRST_EFFORT, _KEPT_EFFORT = 0.01, 0.5, 0.1
 
 
 def fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
     """`tree` sliced to fit `limits`. Its pairing is kept unless `reshapes`."""
-    try:
-        return _fit(search, tree, limits, reshapes)
-    except TooLarge:
-        if not (reshapes and search.anneals):
-            raise
-    # A long network that is a little too wide all along needs a narrower tree, not slices.
-    budget = search.budget(math.inf).share(0.5)
-    narrow = search.annealed(tree.merges, budget, limits.target(Costs(tree)) or 1)
-    return _fit(search, replace(tree, merges=narrow), limits, reshapes)
-
-
-def _fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
+    if reshapes and search.anneals:
+        tree = _narrowed(search, tree, limits)
     if limits.target(Costs(tree)) is None:
         return tree
     objective, network = search.objective, tree.network
@@ -75,6 +67,26 @@ def _fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
         whole = Tree(network, forest.completed(best.tree.merges), best.tree.blocks)
         best = slice_to_fit(whole, limits, objective)
     return best.tree
+
+
+def _narrowed(search: Search, tree: Tree, limits: Limits) -> Tree:
+    """A long network that is a little too wide all along needs a narrower tree, not slices."""
+    whole, objective = Costs(tree), search.objective
+    target = limits.target(whole) or 1
+
+    def sliced_total(tree: Tree) -> float:
+        with suppress(TooLarge):
+            return slice_to_fit(tree, limits, objective).total(objective)
+        return math.inf
+
+    if whole.width > target << _NARROWING_BITS:
+        return tree
+    total = sliced_total(tree)
+    if total < _DEAR_SLICES * whole.total(objective):
+        return tree
+    budget = search.budget(_DEAR_SLICES * whole.seconds(search.machine)).share(0.5)
+    narrow = replace(tree, merges=search.narrowed(tree.merges, budget))
+    return narrow if sliced_total(narrow) < total else tree
 
 
 def _in_proportion(

@@ -93,15 +93,27 @@ class Search:
 
     def annealed(self, best: Merges, budget: Budget, limit: int | None = None) -> Merges:
         """A tree no worse than `best`."""
-        self._spent += budget.effort if budget.effort < math.inf else 0
-        if self.options.minimize != "size":
-            return self._population.improve(best, replace(self.objective, limit=limit), budget)
-        # Press the width down twice, and then cheapen the tree at the width reached.
-        for squeeze in (1 << 30, 4, 1):
-            costs = Costs(Tree(self.network, best))
-            objective = Objective(limit=max(costs.width // squeeze, 1))
-            best = self._population.improve(best, objective, budget.share(1 / 3))
+        if self.options.minimize == "size":
+            return self.narrowed(best, budget)
+        return self._improved(best, replace(self.objective, limit=limit), budget)
+
+    def narrowed(self, best: Merges, budget: Budget) -> Merges:
+        """A tree no wider than `best`."""
+
+        def width(merges: Merges) -> int:
+            return Costs(Tree(self.network, merges)).width
+
+        # The fewest multiplications often need the least width, and pressing on the width from
+        # the start tends to freeze the tree.
+        best = min(self._improved(best, Objective(), budget.share(0.5)), best, key=width)
+        for squeeze in (4, 1):
+            objective = Objective(limit=max(width(best) // squeeze, 1))
+            best = self._improved(best, objective, budget.share(0.25))
         return best
+
+    def _improved(self, best: Merges, objective: Objective, budget: Budget) -> Merges:
+        self._spent += budget.effort if budget.effort < math.inf else 0
+        return self._population.improve(best, objective, budget)
 
     @cached_property
     def draw(self) -> random.Random:

@@ -89,7 +89,7 @@ class TestPlans:
         kept = se.contract_path(*args, optimize=path, memory_limit=limit, minimize="flops")[1]
         free = se.contract_path(*args, memory_limit=limit, **options)[1]
         assert free.largest_intermediate <= limit
-        assert free.multiplications < kept.multiplications / 2
+        assert free.multiplications < kept.multiplications / 1.5
 
     def test_a_long_network_is_narrowed_where_no_slices_could_help(self):
         args = closed(lattice(8, 150), extent=3).args

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -84,7 +85,8 @@ def launchers(variants: Iterable[Variant | str], device: torch.device) -> dict[A
         _LAUNCHERS.update({(variant, device): _interpreted(variant) for variant in missing})
     elif missing:
         build = partial(compile_variant, target=triton.runtime.driver.active.get_current_target())
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        # Triton's front end saves and restores the warning filters, which threads would mix up.
+        with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
             for variant, kernel in zip(missing, pool.map(build, missing)):
                 _LAUNCHERS[variant, device] = _loaded(variant, kernel, device)
     return {variant: _LAUNCHERS[variant, device] for variant in wanted}

@@ -151,7 +151,7 @@ def _access(
 
 def _options(gpu: Gpu, tile: Tile, occupancy: int) -> tuple[tuple[str, Any], ...]:
     options: dict[str, Any] = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
-    if gpu.vendor == "nvidia" and 2 < occupancy <= 4:  # where one program fewer costs the most
+    if gpu.hopper and 2 < occupancy <= 4:  # where one program fewer costs the most
         options["maxnreg"] = register_cap(gpu, tile, occupancy)
     if gpu.vendor == "amd":
         options["matrix_instr_nonkdim"] = 16  # the only MFMA shape that float64 has

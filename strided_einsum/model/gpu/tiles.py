@@ -144,9 +144,9 @@ def footprint(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) ->
     most = min(512 if gpu.wave == 64 else 255, gpu.register_bytes // (4 * lanes))
     if registers > most or shared > gpu.shared_bytes:
         return Footprint(registers, shared, 0)
-    # Intel's large register mode gives every thread the most, whatever it needs. ptxas is held to
-    # `register_cap`, and gets by with a little less than it would take.
-    taken = {"intel": 256, "amd": registers, "nvidia": int(0.96 * registers)}[gpu.vendor]
+    # Intel's large register mode gives every thread the most, whatever it needs. On Hopper ptxas is
+    # held to `register_cap`, and gets by with a little less than it would take.
+    taken = 256 if gpu.vendor == "intel" else int(0.96 * registers) if gpu.hopper else registers
     by_registers = gpu.register_bytes // (4 * lanes * (taken + -taken % 8))
     by_memory = (gpu.shared_bytes + 1024) // (shared + 1024)
     return Footprint(registers, shared, max(1, min(by_registers, by_memory, 2048 // lanes)))

@@ -1,7 +1,9 @@
 """`plan`: reuse, explanation and constants."""
 
 import pickle
+import re
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +68,13 @@ def test_torch_gradients_pass_through_a_plan(rng):
     torch.testing.assert_close(a.grad, (b @ c).sum(1).expand(4, 50))
     with pytest.raises(ValueError, match="constant 0 requires a gradient"):
         se.plan(EQ, a, b, c, constants=[0])
+
+
+def test_the_manual_s_examples():
+    page = (Path(__file__).parents[1] / "docs" / "paths.md").read_text("utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert "assert " in code
+    exec(code, {})
 
 
 class TestConstants:

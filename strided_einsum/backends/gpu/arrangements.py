@@ -131,10 +131,9 @@ def _copy(setting: Setting, groups: Groups, matrix: int, fast: int) -> tuple[Gro
     order = (fast, sum(SIDES[matrix]) - fast, BATCH)
     dense, size = make_dense(groups, matrix, order, pitch)
     pairs = [(old, new) for g in order for old, new in zip(groups[g], dense[g])]
-    axes = sorted(
-        [(old[0], old[matrix + 1], new[matrix + 1]) for old, new in pairs], key=lambda x: x[1]
-    )
-    return dense, fast, Copy(matrix, [(n, y, x) for n, x, y in axes] if matrix == C else axes, size)
+    moves = sorted([(old[matrix + 1], new[matrix + 1], old[0]) for old, new in pairs])
+    axes: list[Axis] = [(n, y, x) if matrix == C else (n, x, y) for x, y, n in moves]
+    return dense, fast, Copy(matrix, axes, size)
 
 
 def _folded(setting: Setting, arrangement: Arrangement) -> Iterator[Arrangement]:

@@ -88,9 +88,9 @@ class PlanWriter:
         entries = [(axes[0][i + 1] // x.vector if axes else 0, 0) for i, x in enumerate(tensors)]
         runs = [x.vector if x.fast == group else 1 for x in tensors]
         if listed := [i for i, x in enumerate(tensors) if x.modes[group] == "list"]:
-            points = _padded(offsets(axes, len(tensors)), 2 * task.blocks[group])
+            every = _padded(offsets(axes, len(tensors)), 2 * task.blocks[group])
             for i in listed:
-                entries[i] = self._table(points[:: runs[i], i] // tensors[i].vector), 0
+                entries[i] = self._table(every[:: runs[i], i] // tensors[i].vector), 0
         tabled = [i for i, x in enumerate(tensors) if x.modes[group] == "table"]
         if not tabled:
             return 1, entries

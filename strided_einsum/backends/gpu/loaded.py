@@ -145,20 +145,18 @@ class _Session:
 
 def _vendor_call(launch: Launch, dtype: torch.dtype, arena: int) -> _Call:
     """A call of the vendor's GEMM, through torch, on views of the operands and the arena."""
-    (task,) = launch.tasks
+    (task,), places = launch.tasks, launch.places
     batch = [BATCH] if task.groups[BATCH] else []
     views = []
     for i, sides in enumerate(((M, K), (K, N), (M, N))):
         groups = [task.groups[group] for group in (*batch, *sides)]
         strides = [axes[0][i + 1] if axes else 1 for axes in groups]
-        views.append((*launch.places[i], [extent(axes) for axes in groups], strides))
+        views.append(([extent(axes) for axes in groups], strides))
     multiply, add = (torch.bmm, torch.baddbmm) if batch else (torch.mm, torch.addmm)
 
     def call(tensors: list[torch.Tensor], addresses: list[int], stream: int) -> None:
-        a, b, c = [
-            (tensors[slot][at:].view(dtype) if slot == arena else tensors[slot]).as_strided(*layout)
-            for slot, at, *layout in views
-        ]
+        bases = [tensors[i][at:].view(dtype) if i == arena else tensors[i] for i, at in places]
+        a, b, c = [base.as_strided(shape, steps) for base, (shape, steps) in zip(bases, views)]
         if task.spec.accumulate:
             add(c, a, b, out=c)
         else:

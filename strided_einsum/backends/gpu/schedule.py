@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from strided_einsum_kernels.gpu.specs import Spec
 
 from ...planning.arena import Lifetime, place
+from ...planning.axes import extent
 from .encode import Place, PlanWriter
 from .tasks import Setting, Task
 
@@ -144,8 +145,8 @@ def _places(
 def _is_wide(task: Task) -> bool:
     """Whether an offset or an index may pass 32 bits."""
     reach = max([task.reach(i) for i in range(len(task.buffers))])
-    points = max([np.prod([float(axis[0]) for axis in axes]) for axes in task.groups.values()])
-    return bool(max(reach * task.spec.source.words, points) >= _NARROW)
+    points = max([extent(axes) for axes in task.groups.values()])
+    return max(reach * task.spec.source.words, points) >= _NARROW
 
 
 def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Variant:

@@ -141,13 +141,12 @@ def _row(matrix: Matrix, width: Values, item: Values) -> tuple[Values, Values, V
 
 def reading(s: Shapes, matrix: Matrix, is_a: bool, item: Values, c: Constants) -> Traffic:
     """The cost of a block of A or of B."""
+    width: Values
     if is_a:
-        elements, width = (
-            s.m * s.k,
-            np.where(s.fold > 1, s.fold, np.where(matrix.transposed, s.m, s.k)),
-        )
+        width = np.where(s.fold > 1, s.fold, np.where(matrix.transposed, s.m, s.k))
     else:
-        elements, width = s.n * s.k, np.where(matrix.transposed, s.k, s.n)
+        width = np.where(matrix.transposed, s.k, s.n)
+    elements = (s.m if is_a else s.n) * s.k
     row, sectors, lines, partial = _row(matrix, width, item)
     # Lanes that move less than 16 bytes go through L1, which keeps the rest of a sector.
     partial = partial * (matrix.vector * item == 16) * (1 - s.described)

@@ -5,7 +5,23 @@ import pytest
 
 import strided_einsum as se
 
-ITEMS = ["u1", "f2", "f4", "f8", "c16", "g", ">f8", "M8[s]", "S3", "U5", "V24", "u1,f8", "O", "T", "O,f8"]
+ITEMS = [
+    "u1",
+    "f2",
+    "f4",
+    "f8",
+    "c16",
+    "g",
+    ">f8",
+    "M8[s]",
+    "S3",
+    "U5",
+    "V24",
+    "u1,f8",
+    "O",
+    "T",
+    "O,f8",
+]
 
 
 @pytest.mark.parametrize("dtype", ITEMS)

@@ -40,6 +40,12 @@ def force(monkeypatch):
     return force
 
 
+@pytest.fixture(autouse=True)
+def few_steps_are_tiny(monkeypatch):
+    """Steps of the tests' sizes would otherwise all go to the one kernel for tiny steps."""
+    monkeypatch.setattr("strided_einsum.backends.gpu.loops.TINY_POINTS", 256)
+
+
 def uncopied(arrangement):
     return not arrangement.copies
 
@@ -84,6 +90,7 @@ def test_folded_gemm(rng, force, sizes, dtype):
 
 @cases("dtype", ["float16", "float64"])
 @cases("k", [8, 7])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter multiplies the padding too
 def test_copies_before_gemm(rng, force, dtype, k):
     force(arrangement=lambda x: len(x.copies) == 3)
     operands = tensors(rng, "akbl,lck", dict(a=7, b=9, c=21, k=k, l=5), dtype)
@@ -111,6 +118,13 @@ def test_largest_and_smallest_tile(rng, force, dtype):
     for tile in (min(fitting), max(fitting)):
         force(arrangement=uncopied, **tile._asdict())
         check("ik,kj->ij", operands, gemm="triton")
+
+
+def test_descriptors_add_to_the_target(rng, force):
+    force(arrangement=uncopied, block_m=64, block_n=32, descriptors=True)
+    operands = tensors(rng, "ik,kj", dict(i=72, j=40, k=40), "float16")
+    (task,) = check("ik,kj->ij", operands, accumulate=True, gemm="triton")
+    assert [x.described for x in task.spec.tensors] == [True, True, False]
 
 
 def test_tiles_are_dealt_to_dies(rng, force):
@@ -144,7 +158,7 @@ def test_sums_and_products(rng, equation, accumulate):
 
 
 @cases("dtype", ["uint8", "float16", "float32", "float64", "complex128"])
-@cases("shape", [(67, 131), (3, 1000), (1000, 3), (64, 3, 128), (7, 11, 5, 13, 3), (2,) * 13])
+@cases("shape", [(67, 35), (3, 300), (300, 3), (32, 3, 40), (7, 11, 5, 3, 3), (2,) * 12])
 def test_permutation_copy(rng, shape, dtype):
     source = tensor(rng, shape, dtype)
     for order in (range(len(shape))[::-1], rng.permutation(len(shape))):

@@ -196,5 +196,6 @@ def _describe_matrix(setting: Setting, arrangement: Arrangement, i: int, common:
     waste = round(max(1.0, touched(tile, column, item, SECTOR_BYTES) / max(1.0, used)), 1)
     gathered = i != C and not is_affine(groups[K], i)
     plain = vector * item == 16 and "complex" not in setting.dtype
+    plain = plain and not (i == C and setting.accumulate and not copied)  # a descriptor overwrites
     plain = plain and bool(groups[rows] and groups[columns]) and _is_plain(arrangement, i)
     return Matrix(fast != columns, vector, rounded_run(whole), align, waste, gathered, plain)

@@ -51,6 +51,7 @@ _VENDOR_CALL_SECONDS = 18e-6
 
 def plan_gemm(setting: Setting, nest: Nest) -> list[Task]:
     """The fastest way, by the model, to run a step with two inputs as a GEMM."""
+    setting = replace(setting, accumulate=nest.accumulate)
     nest, groups = as_matrices(nest)
     seconds = math.inf
     if setting.gemm != "vendor":
@@ -145,7 +146,7 @@ def _access(
         if i != C and is_affine(groups[K], A) and is_affine(groups[K], B):
             modes[K] = "stride"
     dtype, vector = nest.target if i == C else nest.source, min(matrix.vector, sizes[fast])
-    described = tile.descriptors and matrix.plain and not (i == C and nest.accumulate)
+    described = tile.descriptors and matrix.plain
     return replace(access(groups, i, dtype, fast, vector, modes), described=described)
 
 

@@ -49,7 +49,9 @@ class GpuRunner:
             job, program = self._job, self._program
             sizes = {b: size * ITEM_BYTES[job.dtype] for b, size in program.intermediates.items()}
             many = len(self._steps) > _FEW_STEPS
-            setting = Setting(self._gpu, job.dtype, aligned, tf32, job.gemm, many, sizes)
+            setting = Setting(
+                self._gpu, job.dtype, aligned, tf32, job.gemm, many, buffer_bytes=sizes
+            )
             planned = [plan_step(setting, step, program.sizes) for step in self._steps]
             self._reports = self._reports or [report for _, report in planned]
             tasks = [task for tasks, _ in planned for task in tasks]

@@ -28,6 +28,7 @@ class Setting:
     tf32: bool = False
     gemm: str = "auto"
     many_steps: bool = False
+    accumulate: bool = False  # the step in hand adds to its target
     #: Bytes of each buffer in the arena. Planners add theirs under negative numbers.
     buffer_bytes: dict[int, int] = field(default_factory=dict)
 

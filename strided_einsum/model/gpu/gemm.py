@@ -116,7 +116,7 @@ class _Table:
 
     def __init__(self, like: Problem, gpu: Gpu, most_slices: int) -> None:
         self.item, self.constants = ITEM_BYTES[like.dtype], constants_for(gpu)
-        usable = [tile for tile in tiles(gpu, like.dtype, like.tf32) if _suits(tile, like)]
+        usable = [tile for tile in tiles(gpu, like.dtype, like.tf32) if _suits(tile, like, gpu)]
         if like.common:  # only the deepest of each shape
             usable = list({tile[:2]: tile for tile in usable}.values())
         held = {x: footprint(gpu, like.dtype, x, like.a.vector, like.b.vector) for x in usable}
@@ -127,7 +127,7 @@ class _Table:
         self.rows, entries = [], []
         for tile, (_, _, occupancy) in self.footprints.items():
             shape = shape_of(gpu, like, tile, self.constants)
-            for split in (1,) if tile.persistent else [x for x in SPLITS if x <= most_slices]:
+            for split in (1,) if tile.descriptors else [x for x in SPLITS if x <= most_slices]:
                 self.rows.append((tile, split))
                 entries.append(shape._replace(split=split, occupancy=occupancy))
         self.shapes = Shapes(*np.array(entries, float).T.copy())
@@ -140,12 +140,17 @@ class _Table:
         return reading(self.shapes, matrix, i == 0, self.item, self.constants)
 
 
-def _suits(tile: Tile, p: Problem) -> bool:
+def _suits(tile: Tile, p: Problem, gpu: Gpu) -> bool:
     if p.common:
         return not tile.descriptors and tile.block_k <= _COMMON.get(tile[:2], 0) * shallowest(
             p.dtype
         )
-    return not tile.descriptors or p.a.plain and p.b.plain
+    return not tile.descriptors or _can_describe(p, gpu)
+
+
+def _can_describe(p: Problem, gpu: Gpu) -> bool:
+    """On Intel C needs a descriptor too, or the largest tiles would overflow shared memory."""
+    return p.a.plain and p.b.plain and (p.c.plain or gpu.vendor != "intel")
 
 
 _TABLES: dict[Hashable, _Table] = {}
@@ -157,7 +162,7 @@ def _table(p: Problem, gpu: Gpu) -> _Table:
     most_slices = 1 if slices < 2 else 8 if slices < 12 else SPLITS[-1]
     a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
     loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
-    key = gpu, p.dtype, p.tf32, p.common, a.plain and b.plain, loads, folding, most_slices
+    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, most_slices
     if key not in _TABLES:
         _TABLES[key] = _Table(p, gpu, most_slices)
     return _TABLES[key]

@@ -204,4 +204,6 @@ def _shared_bytes(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int
     results = tile.block_m * tile.block_n * item
     if tile.persistent:
         return buffers + results + 64
+    if gpu.vendor == "intel":  # the whole tile at once, padded, and unrounded if it is added to
+        return max(buffers, math.ceil(1.07 * results * max(1, 4 / item)))
     return max(buffers, min(results, 32768))

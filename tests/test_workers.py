@@ -6,6 +6,7 @@ import signal
 import joblib
 import numpy as np
 import pytest
+from joblib.externals.loky import get_reusable_executor
 from support.libraries import DEVICE, cases
 from support.operands import host, make
 from support.oracle import near
@@ -33,6 +34,7 @@ def client():
 
 @cases("backend", ["threading", "loky"])
 def test_workers_do_not_change_a_sum(lattice, backend):
+    get_reusable_executor().shutdown()  # joblib cannot reuse the pool that cotengra leaves behind
     p, operands = lattice
     with joblib.parallel_config(backend=backend, n_jobs=2):
         first, second = p(*operands), p(*operands)

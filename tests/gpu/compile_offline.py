@@ -33,6 +33,7 @@ JOBS = {
     "permutation": ("abcd->dbca", dict(a=91, b=85, c=77, d=99), "float32"),
     "reduction": ("ik,k->i", dict(i=40, k=1 << 20), "int32"),
     "network": ("ab,bc,cd,de,ef,fg->ag", dict(a=3, b=3, c=3, d=900, e=40, f=300, g=9), "float32"),
+    "wide offsets": ("ik,kj->ij", dict(i=65536, j=32768, k=1024), "float16"),
     # Its intermediates are 1.2 GiB each, in an arena of twice that.
     "large arena": ("ai,ik,kj,jb->ab", dict(a=40000, i=64, k=16384, j=16384, b=64), "float16"),
 }

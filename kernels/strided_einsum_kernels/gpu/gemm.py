@@ -139,9 +139,10 @@ def _tile(plan, record, a, b, c, tile, tiles_m, tiles_n, first_k, blocks, S: tl.
 
 @triton.jit
 def _sum_described(a, b, first_m, first_n, first_k, blocks, S: tl.constexpr):
+    first_m, first_n = first_m.to(tl.int32), first_n.to(tl.int32)
     total = _zeros(S)
     for block in range(blocks):
-        k = first_k + block * S.block_k
+        k = (first_k + block * S.block_k).to(tl.int32)
         x = a.load([first_m, k]) if S.tensors[A].fast == K else a.load([k, first_m]).T
         y = b.load([first_n, k]).T if S.tensors[B].fast == K else b.load([k, first_n])
         total = _dot(x, y, total, S)
@@ -254,9 +255,9 @@ def _write(plan, record, c, tile_m, first_n, real, imag, S: tl.constexpr):
         real, imag = real.to(S.target.part), imag.to(S.target.part)
     if S.tensors[C].described:
         if S.tensors[C].fast == N:
-            c.store([tile_m * S.block_m, first_n], real)
+            c.store([(tile_m * S.block_m).to(tl.int32), first_n.to(tl.int32)], real)
         else:
-            c.store([first_n, tile_m * S.block_m], real.T)
+            c.store([first_n.to(tl.int32), (tile_m * S.block_m).to(tl.int32)], real.T)
     else:
         rows, has_rows = _rows(plan, record, tile_m, C, S)
         columns, has_columns = locate(plan, record, first_n, tl.arange(0, S.block_n), C, N, S)

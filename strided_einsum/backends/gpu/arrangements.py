@@ -198,4 +198,17 @@ def _describe_matrix(setting: Setting, arrangement: Arrangement, i: int, common:
     plain = vector * item == 16 and "complex" not in setting.dtype
     plain = plain and not (i == C and setting.accumulate and not copied)  # a descriptor overwrites
     plain = plain and bool(groups[rows] and groups[columns]) and _is_plain(arrangement, i)
+    plain = plain and _fits_descriptor(setting, along, groups[rows + columns - fast], column)
     return Matrix(fast != columns, vector, rounded_run(whole), align, waste, gathered, plain)
+
+
+def _fits_descriptor(
+    setting: Setting, along: Sequence[Axis], across: Sequence[Axis], column: int
+) -> bool:
+    """Coordinates have 32 bits, and Intel's block loads bound a row's width and pitch too."""
+    item = ITEM_BYTES[setting.dtype]
+    if setting.gpu.vendor == "intel" and (
+        extent(along) * item < 64 or across[0][column] * item > 1 << 24
+    ):
+        return False
+    return max(extent(along), extent(across)) < 1 << 30

@@ -85,3 +85,28 @@ def test_torch_products_are_contiguous_where_torchs_are(eq, shapes):
 def test_windows_with_many_fast_axes_need_little_scratch():
     windows = np.ndarray((24,) * 6, "u1", bytes(200), strides=(1,) * 6)
     assert se.plan("abcdef,abcdef->abcdef", windows, windows).info.peak_bytes < 2**24
+
+
+def test_torch_gradient_of_a_sliced_transpose_of_halves():
+    x = torch.ones(5, 2, dtype=torch.half, requires_grad=True)
+    weights = torch.arange(10.0, dtype=torch.half).view(2, 5)
+    se.einsum("db->bd", x, order="C", sliced={"d": 2}).backward(weights)
+    assert torch.equal(x.grad, weights.T)
+
+
+def test_constants_folded_for_a_broadcast_axis_refuse_a_longer_one(rng):
+    a, b = rng.random((2, 4, 4))
+    plan = se.plan("ij,jk,k->i", a, b, (1,), constants=[0, 1])
+    np.testing.assert_allclose(plan(np.ones(1)), (a @ b).sum(1))
+    with pytest.raises(ValueError, match="extent 1 on axis 0"):
+        plan(np.ones(4))
+
+
+def test_half_constants_do_not_overflow():
+    a, v = np.full((4, 4), 200, "f2"), np.full(4, 2.0**-10, "f2")
+    assert se.plan("ij,jk,k->i", a, a, v, constants=[0, 1])(v).tolist() == [625] * 4
+
+
+def test_torch_constant_numbers_keep_their_precision():
+    x = torch.ones(1, dtype=torch.float64)
+    assert se.plan(",i,i->", 0.1, x, x, constants=[0])(x, x).item() == 0.1

@@ -28,9 +28,12 @@ class Recorded:
 
     def __init__(self, call: Call, operands: Sequence[Tensor], engine: Engine) -> None:
         tree, wanted = call.tree, _wanted(operands)
+        # The CPU only moves halves, and a sliced backward pass would have to add them.
+        sliced = tree.blocks or call.signature.options.path.limits_memory
+        adds_halves = sliced and operands[0].is_cpu and operands[0].itemsize == 2
         if not wanted or call.is_view or isinstance(call.runner, ArrayRunner):
             self.run = call.run  # if anything is wanted, by operations that autograd sees
-        elif call.runner is None or not Passes.exist_for(call, engine.choice):
+        elif call.runner is None or adds_halves or not Passes.exist_for(call, engine.choice):
             self.run = partial(evaluate, tree, engine=engine)
         else:
             passes = Passes(call, operands, wanted)

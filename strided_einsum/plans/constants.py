@@ -39,6 +39,8 @@ class FoldedPlan(Plan):
         tree = _tree(whole, constants)
         count, names = len(whole.operands), whole.network.names
         varies = [cut or i not in constants for i, cut in enumerate(Costs(tree).varies[:count])]
+        if target(whole)[0] in ("float16", "bfloat16"):
+            varies = [True] * count  # a folded intermediate would be rounded, or overflow
         for a, b in tree.merges:
             varies.append(varies[a] or varies[b])
         parts, rest = split(tree, varies)
@@ -50,6 +52,13 @@ class FoldedPlan(Plan):
         self._slots = [slot for slot, value in enumerate(self._values) if value is None]
         self._folds = len(parts) < count and options.get("dtype") is None
         self._accepted: set[Any] = set()
+        #: Axes planned with extent 1, whose labels the folding may have summed already.
+        self._broadcasts = [
+            (slot, axis)
+            for slot in (self._slots if len(parts) < count else ())
+            for axis, extent in enumerate(whole.operands[parts[slot].operands[0]].shape)
+            if extent == 1
+        ]
 
         operands = [
             whole.operands[part.operands[0]] if value is None else whole.library.describe(value)
@@ -75,6 +84,12 @@ class FoldedPlan(Plan):
             values[slot] = operand
             if self._folds and getattr(operand, "dtype", None) not in self._accepted:
                 self._accept(operand)
+        for slot, axis in self._broadcasts:
+            if tuple(np.shape(values[slot]))[axis : axis + 1] != (1,):
+                raise ValueError(
+                    f"the constants were folded for extent 1 on axis {axis} of operand "
+                    f"{self._slots.index(slot)}: plan with the extent that calls will have"
+                )
         result = super().__call__(*values, **keywords)
         return (result[0], result[1] + self._exponent) if self._exponent else result
 
@@ -137,7 +152,8 @@ def _copy(value: Array, whole: Signature, needed: bool) -> Array:
         return np.array(value, copy=needed or None)
     import torch
 
-    return torch.asarray(value, device=whole.device, copy=needed or None)
+    dtype = result_dtype(whole) if isinstance(value, float) else None
+    return torch.asarray(value, dtype=dtype, device=whole.device, copy=needed or None)
 
 
 def _subscripts(network: Network) -> Subscripts:

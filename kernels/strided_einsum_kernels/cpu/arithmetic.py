@@ -17,6 +17,8 @@ class Arithmetic:
     def __init__(self, function: Function, dtype: str, lanes: int) -> None:
         self._f, self._dtype, self.lanes = function, dtype, lanes
         self._float = dtype in _FLOATS
+        if "float" in dtype and not self._float:
+            raise TypeError(f"the CPU kernels have no arithmetic in {dtype}")
         self._bits = _FLOATS.get(dtype) or int(dtype.partition("int")[2] or 8)
         self._scalar = {32: "float", 64: "double"}[self._bits] if self._float else f"i{self._bits}"
         #: Scalars per element.

@@ -85,7 +85,7 @@ class FoldedPlan(Plan):
             if self._folds and getattr(operand, "dtype", None) not in self._accepted:
                 self._accept(operand)
         for slot, axis in self._broadcasts:
-            if tuple(np.shape(values[slot]))[axis : axis + 1] != (1,):
+            if tuple(np.shape(operands[self._slots.index(slot)]))[axis : axis + 1] != (1,):
                 raise ValueError(
                     f"the constants were folded for extent 1 on axis {axis} of operand "
                     f"{self._slots.index(slot)}: plan with the extent that calls will have"

@@ -91,6 +91,8 @@ def main(card):
     for name, (equation, sizes, dtype) in JOBS.items():
         if gpu.vendor == "intel" and dtype in ("float64", "complex128"):
             continue  # which this version cannot multiply
+        if name == "wide offsets" and gpu.vendor != "nvidia":
+            continue  # it is there for descriptors; on AMD its 64-bit offsets spill
         for variant in dict.fromkeys(x.variant for x in launches(gpu, equation, sizes, dtype)):
             spec, kernel = variant.spec, compile_variant(variant, target)
             row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from mmap import PAGESIZE
 
 import numpy as np
@@ -12,6 +13,8 @@ KEPT_BYTES, _KEPT_PIECES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZ
 _HUGE_PAGE_BYTES = 2 << 20
 
 _idle: list[Workspace] = []
+#: What else frees kept memory.
+ON_RELEASE: list[Callable[[], None]] = []
 
 
 class Workspace:
@@ -48,3 +51,5 @@ def give_back(workspace: Workspace) -> None:
 def release() -> None:
     """Free the memory that no call is using."""
     _idle.clear()
+    for free in ON_RELEASE:
+        free()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -48,8 +48,8 @@ def strides(array: Array) -> tuple[int, ...]:
 
 def describe(array: Array) -> Operand:
     dtype, item = array.dtype, array.itemsize or 1
-    partial = [stride for n, stride in zip(array.shape, array.strides) if stride % item and n > 1]
-    return Operand(array.shape, strides(array), dtype, dtype.isnative and not partial)
+    split = [stride for n, stride in zip(array.shape, array.strides) if stride % item and n > 1]
+    return Operand(array.shape, strides(array), dtype, dtype.isnative and not split)
 
 
 @lru_cache(maxsize=64)
@@ -73,8 +73,14 @@ def scalar(value: Any, dtype: Dtype, device: str) -> Array:
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: str) -> Array:
     """A new array with dense `strides`."""
-    item = dtype.itemsize
-    return np.ndarray(shape, dtype, strides=[stride * item for stride in strides])
+    return maker(shape, strides, dtype, device)()
+
+
+def maker(
+    shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: str
+) -> Callable[[], Array]:
+    """`empty` with its arguments, for many calls."""
+    return partial(np.ndarray, shape, dtype, None, 0, tuple([s * dtype.itemsize for s in strides]))
 
 
 def assign(target: Array, source: Any) -> None:

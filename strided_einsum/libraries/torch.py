@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,15 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: st
             ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE
         )
     return tensor
+
+
+def maker(
+    shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: str
+) -> Callable[[], Array]:
+    """`empty` with its arguments, for many calls."""
+    if math.prod(shape) * dtype.itemsize >= 2 * _HUGE_PAGE_BYTES:
+        return partial(empty, shape, strides, dtype, device)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device(device))
 
 
 def assign(target: Array, source: Any) -> None:

@@ -3,44 +3,64 @@
 from __future__ import annotations
 
 import ctypes
-from array import array
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 from . import jit
 from .ir import WORD, Function
 from .ops import HEADER, POOL, SCRATCH, SCRATCH_BYTES, STATE, STATE_WORDS, THREADS, Op
-from .pool import POOL_OF_WORKERS, claimed
+from .pool import claimed
 from .signals import without_gil
 
-_BLANK_HEADER = [0] * HEADER
+jit.link_python("PyTuple_GetItem", "PyLong_AsLongLong")
+
+_OP, _THREADS, _SCRATCH_AT, _SCRATCH_BYTES, _FRAME_AT, _TENSORS = range(6)
 
 
-class Entry:
-    """An op with what its runs need: `threads`, each with `scratch_bytes` of its own.
+def launch(op: Op, threads: int, scratch_at: int, scratch_bytes: int, tensors: int) -> Op:
+    """What `entry` needs to run `op` on `tensors` tensors.
 
-    The last `ids` addresses of a run are NumPy arrays' ids, for which it reads the data pointers:
-    Python can do that only at about a microsecond each.
+    The workspace has the arena up to `scratch_at`, and then `scratch_bytes` for each thread and
+    `frame_bytes(tensors)`.
     """
-
-    def __init__(self, op: Op, threads: int, scratch_bytes: int, ids: int) -> None:
-        self._op, self._threads, self._ids = op, threads, ids
-        self._state = array("q", bytes(WORD * STATE_WORDS))
-        self._state[THREADS], self._state[SCRATCH_BYTES] = threads, scratch_bytes
-        self._enter = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(_run())
-
-    def run(self, scratch: int, addresses: list[int]) -> None:
-        """Run with `addresses` in the frame. Releases the GIL, and raises what a signal raises."""
-        state, frame = self._state[:], array("q", _BLANK_HEADER + addresses)
-        frame[SCRATCH], frame[STATE] = scratch, state.buffer_info()[0]
-        if self._threads > 1:
-            state[POOL] = POOL_OF_WORKERS.wake(self._threads)
-        self._enter(self._op.address, frame.buffer_info()[0], len(frame) - self._ids, self._ids)
+    frame_at = scratch_at + threads * scratch_bytes
+    return Op([op.address, threads, scratch_at, scratch_bytes, frame_at, tensors], [op])
 
 
-@jit.kernel(4)
-def _run(f: Function) -> None:
-    record, frame, first, count = f.arguments
-    with f.when(count.compare("ne", 0)), f.loop(first, first + count) as slot:
+def frame_bytes(tensors: int) -> int:
+    return WORD * (HEADER + 1 + tensors)
+
+
+@cache
+def entry(arrays: bool) -> Callable[[tuple[Any, ...]], None]:
+    """A function of `(launch's address, pool's or 0, workspace's, *tensors)`.
+
+    The tensors are NumPy `arrays`, whose data Python could find only at a microsecond each, or else
+    addresses. The function releases the GIL, and raises what a signal raises.
+    """
+    return ctypes.PYFUNCTYPE(None, ctypes.py_object)(_run(arrays))
+
+
+@jit.kernel(1)
+def _run(f: Function, arrays: bool) -> None:
+    (items,) = f.arguments
+    launch, pool, workspace = [
+        f.call("PyLong_AsLongLong", "i64", f.call("PyTuple_GetItem", "i64", items, f.word(i)))
+        for i in range(3)
+    ]
+    state, frame = f.stack(STATE_WORDS), workspace + launch[_FRAME_AT]
+    for words, count in ((state, STATE_WORDS), (frame, HEADER)):
+        for i in range(count):
+            words[i] = 0
+    state[POOL], state[THREADS] = pool, launch[_THREADS]
+    state[SCRATCH_BYTES] = launch[_SCRATCH_BYTES]
+    frame[SCRATCH], frame[STATE], frame[HEADER] = workspace + launch[_SCRATCH_AT], state, workspace
+    with f.loop(0, launch[_TENSORS]) as tensor:
+        item = f.call("PyTuple_GetItem", "i64", items, tensor.index + 3)
         # NumPy's C API fixes `data` as the first field after the object header.
-        frame[slot.index] = (frame[slot.index] + object.__basicsize__)[0]
-    with without_gil(f, frame), claimed(f, frame[STATE]):
-        f.call_address(record[0], record, frame)
+        frame[tensor.index + HEADER + 1] = (
+            (item + object.__basicsize__)[0] if arrays else f.call("PyLong_AsLongLong", "i64", item)
+        )
+    with without_gil(f, frame), claimed(f, state):
+        f.call_address(launch[_OP][0], launch[_OP], frame)

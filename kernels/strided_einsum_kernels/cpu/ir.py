@@ -64,11 +64,12 @@ class Loop:
 
 
 class Function:
-    """`void name(i64, ...)`, under construction."""
+    """`name(i64, ...)`, under construction. It returns `result`, if that is set."""
 
     def __init__(self, name: str, arguments: int) -> None:
         self.name = name
         self.arguments = [Value(self, "i64", f"%arg{i}") for i in range(arguments)]
+        self.result: Value | None = None
         self._lines = ["entry:"]
         self._block = "entry"
         self._declarations: dict[str, None] = {}
@@ -78,8 +79,10 @@ class Function:
         arguments = ", ".join(map(str, self.arguments))
         # Without these, LLVM splits 512-bit vectors in two on Intel processors.
         widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        head = f"define void @{self.name}({arguments}) nounwind {widths} {{"
-        return "\n".join([*self._declarations, head, *self._lines, "ret void", "}", ""])
+        returns = self.result.type if self.result else "void"
+        head = f"define {returns} @{self.name}({arguments}) nounwind {widths} {{"
+        tail = f"ret {self.result or 'void'}"
+        return "\n".join([*self._declarations, head, *self._lines, tail, "}", ""])
 
     def emit(self, type: str, instruction: str) -> Value:
         value = Value(self, type, f"%{self._fresh()}")
@@ -107,6 +110,11 @@ class Function:
 
     def store(self, value: Value, address: Value) -> None:
         self.do(f"store {value}, {self.pointer(address)}, align 1")
+
+    def atomic(self, operation: str, base: Value, word: Value | int, by: Value | int) -> Value:
+        """Apply `operation` to `base[word]`, and return what was there."""
+        pointer = self.pointer(base + word * WORD)
+        return self.emit("i64", f"atomicrmw {operation} {pointer}, {self.word(by)} seq_cst")
 
     def stack(self, words: Value | int) -> Value:
         """The address of `words` words that last until the function returns."""

@@ -6,6 +6,7 @@ be stale, and carries a checksum, so a damaged one is compiled again.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
@@ -58,6 +59,12 @@ def kernel(
         return address
 
     return decorate
+
+
+def link_python(*names: str) -> None:
+    """Let kernels call these functions of the interpreter's C API."""
+    for name in names:
+        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
 
 
 def _flat(part: Any) -> tuple[Any, ...]:

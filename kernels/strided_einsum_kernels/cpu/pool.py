@@ -104,16 +104,11 @@ def claimed(f: Function, state: Value) -> Iterator[None]:
         state[POOL] = f.select(f.emit("i1", f"extractvalue {pair}, 1"), state[POOL], f.word(0))
     yield
     with f.when(state[POOL].compare("ne", 0)):
-        _atomic(f, "xchg", state[POOL], _RUNNING, 0)
+        f.atomic("xchg", state[POOL], _RUNNING, 0)
 
 
 def _atomic_load(f: Function, base: Value, word: Value | int) -> Value:
     return f.emit("i64", f"load atomic i64, {f.pointer(base + word * WORD)} seq_cst, align 8")
-
-
-def _atomic(f: Function, operation: str, base: Value, word: Value | int, by: Value | int) -> Value:
-    pointer = f.pointer(base + word * WORD)
-    return f.emit("i64", f"atomicrmw {operation} {pointer}, {f.word(by)} seq_cst")
 
 
 def _pause(f: Function, count: Value) -> None:
@@ -136,9 +131,9 @@ def _parallel(f: Function) -> None:
         memory[_EPOCH] = ticket = memory[_EPOCH] + _TICKETS
         with f.loop(0, threads) as thread:
             memory[thread.index * _LINE + _NEXT] = thread.index * count // threads
-        _atomic(f, "xchg", memory, _OPEN, ticket + threads)
+        f.atomic("xchg", memory, _OPEN, ticket + threads)
         f.call_address(record[_SHARE], memory, f.word(0), threads)
-        _atomic(f, "xchg", memory, _OPEN, 0)
+        f.atomic("xchg", memory, _OPEN, 0)
         with f.loop(0, threads) as thread, f.loop(0, -1) as spin:
             spin.stop = _atomic_load(f, memory, thread.index * _LINE + _INSIDE).compare("eq", 0)
             with f.when(spin.stop.op("xor", 1)):
@@ -157,7 +152,7 @@ def _share(f: Function) -> None:
         owner = turn.index.op("urem", threads)
         end, counter = (owner + 1) * count // threads, owner * _LINE + _NEXT
         with f.when(_atomic_load(f, memory, counter).compare("ult", end)), f.loop(0, -1) as attempt:
-            block = _atomic(f, "add", memory, counter, 1)
+            block = f.atomic("add", memory, counter, 1)
             attempt.stop = block.compare("uge", end) | state[CANCELLED].compare("ne", 0)
             with f.when(attempt.stop.op("xor", 1)):
                 f.call_address(record[_BLOCKS], record[_LOOP], frame, block, block + 1, scratch)
@@ -174,13 +169,13 @@ def _worker(f: Function) -> None:
         threads, fresh = ticket.op("and", _TICKETS - 1), ticket.compare("ugt", seen)
         with f.when(fresh.op("and", number.compare("ult", threads))):
             # Announce, then look again: the caller closes the loop before it looks who is inside.
-            _atomic(f, "xchg", memory, inside, 1)
+            f.atomic("xchg", memory, inside, 1)
             with f.when(_atomic_load(f, memory, _OPEN).compare("eq", ticket)):
                 record = memory[_RECORD]
                 # With one block each there is nothing to help with; the caller covers absentees.
                 ranges = f.select(record[_COUNT].compare("ugt", threads), threads, f.word(1))
                 f.call_address(record[_SHARE], memory, number, ranges)
-            _atomic(f, "xchg", memory, inside, 0)
+            f.atomic("xchg", memory, inside, 0)
         _pause(f, spin.index)
         wanted = _atomic_load(f, memory, _RUNNING).compare("ugt", number)
         idle = f.select(wanted, f.word(0), idle + 1)

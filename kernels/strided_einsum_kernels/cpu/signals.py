@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import llvmlite.binding as llvm
-
+from . import jit
 from .ir import Function, Value
 from .ops import CALLER, CANCELLED, CHECKED, SCRATCH, STATE, THREAD_STATE
 
 #: Signals are checked when the clock's nanoseconds change above this bit: four times a second.
 _PERIOD_BITS = 28
 
-for _name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"):
-    llvm.add_symbol(_name, ctypes.cast(getattr(ctypes.pythonapi, _name), ctypes.c_void_p).value)
+jit.link_python("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
 
 
 @contextmanager

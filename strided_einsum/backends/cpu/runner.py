@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from mmap import PAGESIZE
 from operator import methodcaller
 
-from strided_einsum_kernels.cpu.entry import Entry
-from strided_einsum_kernels.cpu.pool import MAX_THREADS
+from strided_einsum_kernels.cpu.entry import entry, frame_bytes, launch
+from strided_einsum_kernels.cpu.pool import MAX_THREADS, POOL_OF_WORKERS
 
 from ...job import Array, Job, StepReport
-from ...libraries import library
 from ...planning.lowering import lower
 from ...program import Program
 from .. import workspace
 from .assembly import assemble
 from .blocks import Machine
 from .layout import Layouts
+from .results import Results
+
+_DATA_POINTER = methodcaller("data_ptr")
 
 
 def compile_job(job: Job) -> CpuRunner:
@@ -32,30 +34,27 @@ class CpuRunner:
     """A `Runner` for `program`. The job supplies the dtype, the threads and the result's shape."""
 
     def __init__(self, program: Program, job: Job) -> None:
-        network = job.tree.network
         machine = Machine(job.dtype)
         threads = min(job.threads, MAX_THREADS)
         op, arena_bytes, self._reports = assemble(machine, program, threads)
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
-        self._scratch_at = arena_bytes + -arena_bytes % PAGESIZE
+        scratch_at = arena_bytes + -arena_bytes % PAGESIZE
         scratch_bytes = (machine.scratch_bytes // PAGESIZE + 1) * PAGESIZE
-        self.workspace_bytes = self._scratch_at + machine.threads * scratch_bytes
-
-        self._library = library(job.library)
-        dtype = self._library.as_dtype(job.dtype)
-        self._result = network.result_shape, program.result_strides, dtype, job.device
-        self._address = id if job.library == "numpy" else methodcaller("data_ptr")
-        ids = program.operands + 1 if job.library == "numpy" else 0
-        self._entry = Entry(op, machine.threads, scratch_bytes, ids)
+        self._threads, tensors = machine.threads, program.operands + 1
+        self.workspace_bytes = scratch_at + self._threads * scratch_bytes + frame_bytes(tensors)
+        self._launch = launch(op, self._threads, scratch_at, scratch_bytes, tensors)
+        self._arrays = job.library == "numpy"
+        self._enter, self._new = entry(self._arrays), Results(job, program.result_strides).new
         #: What the plan itself takes, which the plan cache counts.
         self.table_bytes = op.size_bytes
 
     def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:
         if out is None:
-            out = self._library.empty(*self._result)
+            out = self._new()
+        tensors = (*operands, out) if self._arrays else map(_DATA_POINTER, (*operands, out))
         memory = workspace.borrow(self.workspace_bytes)
-        addresses = [memory.address, *map(self._address, operands), self._address(out)]
-        self._entry.run(memory.address + self._scratch_at, addresses)
+        pool = self._threads > 1 and POOL_OF_WORKERS.wake(self._threads)
+        self._enter((self._launch.address, pool, memory.address, *tensors))
         workspace.give_back(memory)
         return out
 

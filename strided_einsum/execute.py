@@ -8,9 +8,10 @@ from typing import Any
 from .backends import array
 from .job import ITEM_BYTES, Job, Runner
 
-#: Library calls predicted to take less than this are not worth lowering and compiling.
+#: One step that the library is predicted to finish in this time is not worth compiling.
 _SMALL_SECONDS = 30e-6
-_SMALL_OPERANDS = 16
+#: Nor are two, which have cost a search already, if they take no longer than a compiled call.
+_TINY_SECONDS = 6e-6
 
 
 def backend_name(device: str, dtype: str, engine: str) -> str:
@@ -27,8 +28,8 @@ def load_backend(name: str) -> Any:
 def compile_job(job: Job) -> Runner:
     """A runner for `job`, on the backend that suits its device, dtype and size."""
     backend = backend_name(job.device, job.dtype, job.engine)
-    if backend == "cpu" and job.engine == "auto" and len(job.strides) <= _SMALL_OPERANDS:
+    if backend == "cpu" and job.engine == "auto" and len(job.strides) <= 3:
         runner = array.compile_job(job)
-        if runner.predicted_seconds < _SMALL_SECONDS:
+        if runner.predicted_seconds < (_SMALL_SECONDS if len(job.strides) < 3 else _TINY_SECONDS):
             return runner
     return load_backend(backend).compile_job(job)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from ..job import ITEM_BYTES
 
@@ -12,6 +13,8 @@ _CACHE_BYTES_PER_SECOND = 60e9
 _MEMORY_BYTES_PER_SECOND = 25e9
 #: Compiled steps that do next to nothing.
 STEP_SECONDS = 0.3e-6
+#: One start of an innermost loop in NumPy.
+_LOOP_SECONDS = 8e-9
 
 
 def default_threads() -> int:
@@ -41,10 +44,24 @@ def step_seconds(multiplications: float, elements: float, dtype: str, threads: i
 
 
 def library_seconds(
-    batch: int, m: int, n: int, k: int, elements: int, dtype: str, library: str
+    shape: Sequence[int], elements: int, shortest: int, dtype: str, library: str
 ) -> float:
-    """The same step as NumPy or torch calls: reshaping copies, then a matmul per batch entry."""
+    """A step as NumPy or torch calls: reshaping copies, then a matmul for each batch entry.
+
+    `shape` is its batch, m, n and k. A copy starts a loop for as few as `shortest` elements.
+    """
+    batch, m, n, k = shape
     blas = dtype.startswith(("float", "complex"))
     rate = multiplications_per_second(dtype) / 2 if blas else 1e9
-    work = elements * 0.6e-9 + batch * (m * n * k / rate + (4e-8 if k > 1 else 0))
-    return 2e-6 + work * (3 if library == "torch" else 1)
+    copies = elements * (0.6e-9 * _parts(dtype) + _LOOP_SECONDS / 2 / shortest)
+    work = copies + batch * (m * n * k / rate + (4e-8 if k > 1 else 0))
+    return (2e-6 + work) * (2 if library == "torch" else 1)
+
+
+def loop_seconds(points: int, shortest: int, dtype: str) -> float:
+    """A step as the nested loops of `numpy.einsum`, the innermost over as few as `shortest`."""
+    return 2e-6 + points * (0.6e-9 * _parts(dtype) ** 2 + _LOOP_SECONDS / shortest)
+
+
+def _parts(dtype: str) -> int:
+    return 2 if dtype.startswith("complex") else 1

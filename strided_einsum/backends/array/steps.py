@@ -11,7 +11,7 @@ import numpy as np
 from ...job import Array, Job, StepReport
 from ...libraries import library
 from ...libraries.numpy import spell
-from ...model.cpu import library_seconds
+from ...model.cpu import library_seconds, loop_seconds
 
 #: Up to this many multiplications, `numpy.einsum`'s plain loops beat reshapes and a matmul.
 _LOOP_MULTIPLICATIONS = 1000
@@ -64,8 +64,13 @@ class StepBuilder:
             (function, kept), kernel = self._matmul(left, right, kept, exact), "matmul"
         if self._stand_in:
             function = partial(self._standing_in, function)
-        elements = sum(map(size, terms)) + size(kept)
-        seconds = library_seconds(*shape, elements, self._job.dtype, self._job.library)
+        dtype, elements = self._job.dtype, sum(map(size, terms)) + size(kept)
+        shortest = min([n for c in distinct if (n := self._network.sizes[c]) > 1], default=1)
+        if kernel == "einsum":
+            seconds = loop_seconds(size(distinct), shortest, dtype)
+        else:
+            shortest = elements if plain else shortest  # nothing is copied
+            seconds = library_seconds(shape, elements, shortest or 1, dtype, self._job.library)
         self.reports.append(StepReport(*shape, f"{self._job.library}.{kernel}", 0, seconds))
         return function, kept
 

@@ -36,10 +36,10 @@ class Results:
         self._bytes = math.prod(shape) * ITEM_BYTES[job.dtype]
         self._plain = self._library.maker(*self._layout, job.device)
         self._repeated = False
-        self.recycles = _LEAST_BYTES <= self._bytes <= _MOST_BYTES
+        self.new = self._recycled if _LEAST_BYTES <= self._bytes <= _MOST_BYTES else self._plain
 
-    def new(self) -> Array:
-        if not (self.recycles and self._repeated):
+    def _recycled(self) -> Array:
+        if not self._repeated:
             self._repeated = True
             return self._plain()
         if self._library.NAME == "numpy":

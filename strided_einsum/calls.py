@@ -94,7 +94,7 @@ class Call:
             if not self._copies and self.dtype == self.work_dtype:
                 self.run = self.runner
         if strips:
-            self.run = self._stripped
+            self.run = self.stripped
         elif library.NAME == "numpy" and not network.output:
             run = self.run
             self.run = lambda operands: _item(run(operands))
@@ -128,11 +128,11 @@ class Call:
             plan = self._derived[key] = build()
         return plan
 
-    def _stripped(self, operands: Sequence[Array]) -> tuple[Array, float]:
-        """The call with `strip_exponent`: the result is `mantissa * 10**exponent`."""
+    def stripped(self, operands: Sequence[Array], final: Dtype = None) -> tuple[Array, float]:
+        """The call with `strip_exponent`, whose mantissa the caller may round to `final`."""
         if self.runner is None:
             return self(operands), 0.0
-        mantissa, exponent = self.runner(self._inputs(operands)).decimal()
+        mantissa, exponent = self.runner(self._inputs(operands)).decimal(final or self.dtype)
         return self._deliver(mantissa, None, 1, 0), exponent
 
     @cached_property

@@ -116,8 +116,7 @@ def _emit(call: Call, operands: Sequence[Tensor], options: tensors.Options) -> T
     for x, term in zip(operands, network.inputs):
         for label, extent in zip(term, x.shape):
             torch._check(extents.setdefault(label, extent) == extent)
-    path = call.signature.options.path
-    limit = path.max_elements if path.max_bytes is None else f"{path.max_bytes}B"
+    limit = call.signature.options.path.memory_limit
     settled = {
         "optimize": tuple(merges_to_linear(tree.merges)),
         "memory_limit": limit,

@@ -22,19 +22,22 @@ from torch import Tensor, is_grad_enabled
 
 from .autograd import modes
 from .autograd.recorded import recorded, recorded_after_casts
-from .autograd.stepwise import Engine, evaluate
-from .autograd.stripped import evaluate_stripped
+from .autograd.stepwise import Engine, evaluate, ordered
+from .autograd.stripped import Stripped
 from .cache import CALLS, plan_call, scalar_key
 from .calls import Call
 from .equation import Subscripts, parse
 from .libraries import library
-from .libraries.numpy import as_array
-from .libraries.torch import require_storage
+from .libraries.numpy import is_number
+from .libraries.torch import as_tensor, require_dense, require_storage
 from .options import freeze
 from .planning.axes import c_strides
+from .planning.options import Chosen
 
 _TORCH = library("torch")
 _HALVES = (torch.float16, torch.bfloat16)
+#: The options that the separate products of a call inherit.
+_ENGINE_OPTIONS = ("threads", "engine", "gemm")
 
 Options = Mapping[str, Any]
 #: Contracts operands of a call's working dtype, or returns None to leave them to `stepwise`.
@@ -132,13 +135,19 @@ def permuted(tensor: Tensor, order: Sequence[int], threads: int | None) -> Any:
 
 def engine_for(options: Options) -> Engine:
     """The engine that runs the separate products of a call with these options."""
-    kept = {name: options[name] for name in ("threads", "engine", "gemm") if name in options}
+    kept = {name: options[name] for name in _ENGINE_OPTIONS if name in options}
 
     def product(subscripts: Subscripts, operands: Sequence[Tensor]) -> Tensor:
         with modes.autocast_off():
-            return plan(subscripts, operands, kept).run(operands)
+            return _plan_unrecorded(subscripts, operands, kept).run(operands)
 
     return Engine(product, kept.get("engine", "auto"))
+
+
+def _plan_unrecorded(subscripts: Subscripts, operands: Sequence[Tensor], options: Options) -> Call:
+    """The call for the inside of an `autograd.Function`, which subclasses and modes still see."""
+    hidden = modes.tracing() or modes.wrapped(operands)
+    return plan(subscripts, operands, {**options, "engine": "array"} if hidden else options)
 
 
 def _remember(key: Hashable, operands: Sequence[Tensor], call: Any) -> None:
@@ -174,8 +183,8 @@ def _compose(
     dtype, work = call.dtype, call.work_dtype
     inputs = [x if x.dtype == dtype == work else x.to(dtype).to(work) for x in operands]
     if call.signature.options.strip_exponent:
-        mantissa, exponent = evaluate_stripped(call.tree, inputs, engine_for(options))
-        return _ordered(mantissa.to(dtype), call), exponent
+        mantissa, exponent = _stripped(call, options)(inputs)
+        return ordered(mantissa.to(dtype), call.result_strides), exponent
     result = contraction(call, inputs, options)
     if result is None:
         result = evaluate(call.tree, inputs, engine_for(options))
@@ -185,16 +194,20 @@ def _compose(
         if not call.tree.merges:  # the result may be a view of `out` itself
             result = result.clone()
         return out.copy_(result + beta * out if beta != 0 else result)
-    return _ordered(result.to(dtype), call)
+    return ordered(result.to(dtype), call.result_strides)
 
 
-def _ordered(result: Tensor, call: Call) -> Tensor:
-    if call.result_strides is None:
-        return result
-    if call.result_strides == c_strides(call.tree.network.result_shape):
-        return result.contiguous()
-    reverse = tuple(reversed(range(result.ndim)))
-    return result.permute(reverse).contiguous().permute(reverse)
+def _stripped(call: Call, options: Options) -> Stripped:
+    """The contraction within `call`, for operands of its working dtype."""
+    network = call.tree.network
+    kept = {name: options[name] for name in (*_ENGINE_OPTIONS, "progress") if name in options}
+    kept |= {"optimize": call.derive("tree", lambda: Chosen(call.tree)), "strip_exponent": True}
+
+    def value(operands: Sequence[Tensor]) -> tuple[Tensor, float]:
+        inner = _plan_unrecorded((network.inputs, network.output), operands, kept)
+        return inner.stripped(operands, call.dtype)
+
+    return Stripped(call.tree, engine_for(options), value)
 
 
 def _again(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor:
@@ -244,11 +257,8 @@ def _as_tensors(operands: Sequence[Any], out: Any, dtype: Any) -> Sequence[Tenso
 def _as_tensor(x: Any, position: int, like: Tensor) -> Any:
     """`x` as a tensor, unless it is a Python number."""
     if isinstance(x, Tensor):
-        if x.layout is not torch.strided or x.is_nested:
-            kind = "is nested" if x.is_nested else f"has layout {x.layout}"
-            raise TypeError(f"operand {position} {kind}: make it dense first")
+        require_dense(x, position)
         return x.to(like.device) if x.is_cpu and not like.is_cpu and not x.ndim else x
-    if isinstance(x, int | float | complex) and not hasattr(x, "dtype"):
+    if is_number(x):
         return x
-    array = as_array(x, f"operand {position}")
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="))).to(like.device)
+    return as_tensor(x, f"operand {position}").to(like.device)

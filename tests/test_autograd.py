@@ -327,6 +327,7 @@ def test_backward_pass_keeps_to_a_limit_in_bytes(rng):
         loss = call().sum()
     assert len(saved) == len(operands)
     if DEVICE.type == "cpu":
+        call().sum().backward()  # compiles the pass
         workspace.release()
         tracemalloc.start()  # it sees the workspace, which NumPy allocates
         loss.backward()

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.libraries import both, cases, torch
+from support.libraries import both, cases, table, torch
 from support.networks import random_net
-from support.operands import draw, embedded, make, put
+from support.operands import draw, embedded, host, make, put
 from support.oracle import agree, expect, near
 
 import strided_einsum as se
+from strided_einsum import cache
 
 EQ, SHAPES = "ab,bc,cd->ad", [(4, 50), (50, 6), (6, 70)]
 
@@ -25,6 +26,25 @@ def test_a_plan_takes_any_operands_of_its_equation(rng, lib, limit):
         operands = make(rng, lib, shapes, dtype)
         agree(p(*operands), *expect(EQ, operands))
     assert pickle.loads(pickle.dumps(p)).path == p.path
+
+
+@table(
+    "options, slices",
+    sliced=(dict(sliced={"b": 10}), 9),
+    numpy_limit=(dict(optimize=("greedy", 4)), 2),
+    both=(dict(sliced={"b": 10}, memory_limit=10**6), 9),
+)
+def test_slices_and_limits_hold_at_other_extents(rng, options, slices):
+    operands, p = make(rng, "np", [(5, 90), (90, 7), (7, 8)]), se.plan(EQ, *SHAPES, **options)
+    se.release_memory()
+    agree(p(*operands), *expect(EQ, operands))
+    assert [call.tree.slices >= slices for call in cache.CALLS.values()] == [True]
+
+
+def test_a_given_tree_takes_more_slices_and_other_extents():
+    tree = se.contract_path(EQ, *SHAPES, sliced={"b": 10})[1].tree
+    assert se.contract_path(EQ, *SHAPES, optimize=tree, sliced="a")[1].sliced == {"b": 10, "a": 1}
+    assert se.contract_path(EQ, *[(30, 30)] * 3, optimize=tree)[1].sliced == {"b": 10}
 
 
 def test_other_layouts_and_out(rng):
@@ -105,8 +125,26 @@ class TestConstants:
     def test_they_are_folded_in_the_plan_s_dtype(self, rng):
         a, v = draw(rng, (9, 9), "i1"), draw(rng, 9)
         near(se.plan("ab,bc,c", a, a, v, constants=[0, 1])(v), a @ (a @ v), v)
-        with pytest.raises(TypeError, match="folded in int8"):
-            se.plan("ab,bc,c", a, a, (9,), constants=[0, 1])(v)
+        near(se.plan("ab,bc,c", a, a, (9,), constants=[0, 1])(v), a @ (a @ v), v)
+
+    @both
+    @cases("dtype", ["f4", "f8", "c8", "c16", "i2"])
+    @cases("shape", [(5, 4), (4,), (2, 3, 4), (5, 1)], ids=str)
+    def test_they_serve_any_operand(self, rng, lib, dtype, shape):
+        (a, b), x = make(rng, "np", [(4, 4), (4, 3)], "f4"), put(lib, draw(rng, shape, dtype))
+        p = se.plan("...i,ij,jk->...k", (5, 4), a, b, constants=[1, 2])
+        agree(p(x), *expect("...i,ij,jk->...k", [x, put(lib, a), put(lib, b)]))
+
+    def test_arrays_and_numbers_among_torch_tensors(self, rng):
+        a, v = draw(rng, (4, 4), "c16"), put("torch", draw(rng, 4, "f4"))
+        got = se.plan("ab,bc,,c", a, a, 0.1, v, constants=[0, 1, 2])(v)
+        near(got, 0.1 * a @ a @ host(v), put("torch", a))
+        assert se.plan("a,,", v, 0.1, 2j, constants=[1, 2])(v).dtype == torch.complex64
+
+    def test_a_wider_out_gets_its_precision(self, rng):
+        a, v = make(rng, "np", [(9, 9), (9,)], "f4")
+        out = se.plan("ab,bc,c", a, a, v, constants=[0, 1])(v, out=np.empty(9))
+        near(out, a.astype(float) @ a @ v, out)
 
     def test_with_strip_exponent(self):
         a = put("np", np.eye(2) * 2e200)

@@ -1,27 +1,17 @@
 """Memory limits, slices, stripped exponents and refusals."""
 
-import math
 import tracemalloc
 
 import numpy as np
 import pytest
-from support.libraries import both, cases, table
-from support.networks import closed, random_net, spelled
-from support.operands import draw, host, interleave, lattice, make, put
-from support.oracle import agree, expect, near, verify
+from support.libraries import both, cases
+from support.networks import ascii_equation, closed, random_cut, random_net, spelled
+from support.operands import draw, lattice, make, put
+from support.oracle import expect, near, verify
 
 import strided_einsum as se
 from strided_einsum.instances import Instance, generate
 from strided_einsum.planning import paths
-
-
-def ascii_equation(net):
-    return "".join(c if c in ",->" else chr(ord(c) - 0x4E00 + 97) for c in net.equation)
-
-
-def random_cut(rng, eq):
-    labels = sorted(set(eq) - set(",->"))
-    return {str(c): int(rng.integers(1, 4)) for c in rng.permutation(labels)[: rng.integers(4)]}
 
 
 class TestValues:
@@ -163,49 +153,3 @@ class TestFreeMemory:
         wide = np.broadcast_to(1.0, (10**9, 10**9))
         with pytest.raises(RuntimeError, match="years"):
             se.einsum("ab,bc,ca->", wide, wide, wide)
-
-
-class TestStripExponent:
-    @both
-    @cases("dtype", ["f4", "f8", "c16"])
-    @cases("scale", [1e20, 1e-20])
-    @cases("sliced", [(), (0, 30), (0, 60, 20)], ids=str)
-    def test_a_product_far_outside_the_range(self, rng, lib, dtype, scale, sliced):
-        factors = [np.linalg.qr(draw(rng, (3, 3), dtype))[0] for _ in range(60)]
-        operands = [put(lib, x * scale) for x in factors]
-        args = interleave(operands, [[i, i + 1] for i in range(60)], [0, 60])
-        mantissa, exponent = se.einsum(*args, strip_exponent=True, sliced=sliced)
-        assert mantissa.dtype == operands[0].dtype and 1 <= abs(host(mantissa)).max() < 15
-        got = host(mantissa) * 10 ** (exponent - 60 * round(math.log10(scale)))
-        tolerance = 1e-4 if dtype == "f4" else 1e-12
-        np.testing.assert_allclose(got, np.linalg.multi_dot(factors), atol=tolerance)
-
-    def test_random_networks(self, rng):
-        for _ in range(60):
-            net = random_net(rng, int(rng.integers(1, 6)), 6)
-            eq, operands = ascii_equation(net), make(rng, "np", net.shapes)
-            scaled = [x * 1e40 for x in operands]
-            value, exponent = se.einsum(
-                eq, *scaled, strip_exponent=True, sliced=random_cut(rng, eq)
-            )
-            want, slack, dtype = expect(eq, operands)
-            agree(value * 10 ** (exponent - 40 * len(operands)), want, 4 * slack, dtype)
-
-    def test_a_slice_of_zeros_does_not_hide_a_tiny_one(self):
-        v = np.array([0, 1e-300])
-        assert se.einsum("a,a,a->", v, v, v, strip_exponent=True, sliced="a") == pytest.approx(
-            (1, -900)
-        )
-
-    @table("values", zeros=[0.0, 0.0], empty=[], infinite=[np.inf, 1.0])
-    def test_values_without_an_exponent(self, values):
-        v = np.array(values)
-        assert se.einsum("a,a", v, v, strip_exponent=True) == (v @ v, 0)
-
-    def test_refusals(self):
-        v = np.ones(3, int)
-        with pytest.raises(TypeError, match="float64"):
-            se.einsum("a,a", v, v, strip_exponent=True)
-        assert se.einsum("a,a", v, v, strip_exponent=True, dtype="f8") == (3, 0)
-        with pytest.raises(ValueError, match="out"):
-            se.einsum("a,a", v, v, strip_exponent=True, out=np.zeros(()))

@@ -32,14 +32,22 @@ def client():
         yield client
 
 
-@cases("backend", ["threading", "loky"])
+@cases("backend", ["threading", "loky", "multiprocessing"])
 def test_workers_do_not_change_a_sum(lattice, backend):
-    get_reusable_executor().shutdown()  # joblib cannot reuse the pool that cotengra leaves behind
     p, operands = lattice
     with joblib.parallel_config(backend=backend, n_jobs=2):
         first, second = p(*operands), p(*operands)
     assert first == second
     near(first, se.einsum(LATTICE.equation, *operands), operands[0])
+
+
+def test_a_loky_pool_that_cotengra_has_made_is_replaced(lattice):
+    get_reusable_executor().shutdown()
+    assert get_reusable_executor(max_workers=2).submit(abs, -1).result() == 1
+    p, operands = lattice
+    with joblib.parallel_config(backend="loky", n_jobs=2):
+        got = p(*operands)
+    near(got, p(*operands), operands[0])
 
 
 def test_workers_fill_blocks_of_out(rng):

@@ -6,7 +6,6 @@ may only be given tensors that are nothing but memory, while nothing is watching
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import is_
@@ -63,21 +62,24 @@ def fake(tensors: Iterable[torch.Tensor]) -> bool:
     return all(is_fake(x) and type(x).__module__.startswith("torch._subclasses") for x in tensors)
 
 
-def functions_work(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether an `autograd.Function` gives right results here, and can reach the kernels.
+def functions_transform() -> bool:
+    """Whether the active transforms handle an `autograd.Function` rightly.
 
     `functionalize` refuses one, and a `jvp` of a `jvp` silently drops the cross term.
     """
     kinds = [level.key().name for level in retrieve_all_functorch_interpreters()]
-    if tracing() or "Functionalize" in kinds or kinds.count("Jvp") > 1:
-        return False
-    return all(type(x) in _CLASSES for x in tensors)
+    return "Functionalize" not in kinds and kinds.count("Jvp") < 2
 
 
-def batch_size() -> int:
-    """How many calls the enclosing `vmap`s make of one."""
+def functions_work(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether an `autograd.Function` gives right results here, and can reach the kernels."""
+    return not tracing() and functions_transform() and all(type(x) in _CLASSES for x in tensors)
+
+
+def batch_sizes() -> list[int]:
+    """How many calls each enclosing `vmap` makes of one."""
     levels: list[Any] = retrieve_all_functorch_interpreters()
-    return math.prod([level.batch_size() for level in levels if level.key().name == "Vmap"])
+    return [level.batch_size() for level in levels if level.key().name == "Vmap"]
 
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -19,11 +19,10 @@ from ..libraries.torch import require_storage
 from ..model.machine import free_bytes
 from ..planning.axes import c_strides
 from ..planning.lowering import label_strides
-from ..planning.slices import windows
+from ..planning.slices import index_of, windows
 from ..program import Program
 from .adjoint import backward_steps, choose_tape, forward_program
 from .memory import held_elements, sliced_further
-from .stepwise import window_of
 from .sweep import Allocator, Sweep
 
 _TORCH = library("torch")
@@ -135,7 +134,7 @@ class Passes:
         cut = [(b, x, term) for b, x, term in whole if not sliced.isdisjoint(term)]
         views, strides = dict(live), live[~count].stride()
         for window in windows(self.tree):
-            views.update({b: window_of(x, term, window) for b, x, term in cut})
+            views.update({b: x[index_of(term, window)] for b, x, term in cut})
             extents = tuple([(c, window[c].stop - window[c].start) for c, _ in self.tree.blocks])
             self._sweep(extents, asked, strides).run_into(views)
         return blocks

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from ..backends.array import ArrayRunner
 from ..calls import Call, Signature
 from ..libraries import library
 from .passes import Passes
-from .stepwise import Engine, evaluate
+from .stepwise import Engine, evaluate, ordered
 from .taped import Einsum
 
 _TORCH = library("torch")
@@ -34,7 +33,8 @@ class Recorded:
         if not wanted or call.is_view or isinstance(call.runner, ArrayRunner):
             self.run = call.run  # if anything is wanted, by operations that autograd sees
         elif call.runner is None or adds_halves or not Passes.exist_for(call, engine.choice):
-            self.run = partial(evaluate, tree, engine=engine)
+            strides = call.result_strides
+            self.run = lambda tensors: ordered(evaluate(tree, tensors, engine), strides)
         else:
             passes = Passes(call, operands, wanted)
             self.run = lambda tensors: Einsum.apply(passes, engine, *tensors)

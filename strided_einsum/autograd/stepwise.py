@@ -7,7 +7,7 @@ elsewhere. Extents are read from the tensors, so they may be symbolic.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..libraries import library
-from ..planning.slices import windows
+from ..planning.slices import index_of, windows
 from ..tree import Tree
 from . import modes
 from .pullback import recomputed
@@ -39,12 +39,7 @@ def is_small(multiplications: int, elements: int) -> bool:
     return multiplications < _SMALL_MULTIPLICATIONS and elements < _SMALL_ELEMENTS
 
 
-def evaluate(
-    tree: Tree,
-    operands: Sequence[Tensor],
-    engine: Engine,
-    rescale: Callable[[Tensor], Tensor] = lambda product: product,
-) -> Tensor:
+def evaluate(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> Tensor:
     """Contract `operands`, which have one dtype, along `tree`."""
     network = tree.network
     if 0 in network.sizes:
@@ -58,7 +53,7 @@ def evaluate(
         (a, left), (b, right) = map(nodes.pop, pair)
         order = [c for c in left if c in right] + [*left, *right]
         kept = tuple([c for c in dict.fromkeys(order) if c in tree.legs[node]])
-        nodes[node] = rescale(_Product(left, right, kept, engine)(a, b)), kept
+        nodes[node] = _Product(left, right, kept, engine)(a, b), kept
     ((result, labels),) = nodes.values()
     result = result.permute([labels.index(c) for c in network.output if c in labels])
     for axis, label in enumerate(network.output):
@@ -71,11 +66,6 @@ def result_shape(inputs: Sequence[Labels], output: Labels, operands: Sequence[Te
     """The shape of the result, in the operands' own extents."""
     sizes = {c: n for x, term in zip(operands, inputs) for c, n in zip(term, x.shape)}
     return [sizes[c] for c in output]
-
-
-def window_of(tensor: Tensor, term: Sequence[int], window: Mapping[int, slice]) -> Tensor:
-    """The view of a tensor labelled `term` that one slice reads or writes."""
-    return tensor[tuple([window.get(c, slice(None)) for c in term])]
 
 
 def _reduced(x: Tensor, term: Sequence[int], legs: frozenset[int]) -> tuple[Tensor, Labels]:
@@ -98,7 +88,7 @@ def _evaluate_slices(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> 
     axes = [axis for axis, c in enumerate(network.output) if c in tree.sliced]
     sums: dict[Labels, Tensor] = {}
     for window in windows(tree):
-        views = [window_of(x, term, window) for x, term in zip(operands, network.inputs)]
+        views = [x[index_of(term, window)] for x, term in zip(operands, network.inputs)]
         one = tree.one_slice([(c, s.stop - s.start) for c, s in window.items()])
         (part,) = recomputed(partial(evaluate_flat, one, engine), *views)
         corner = tuple([window[network.output[axis]].start for axis in axes])
@@ -109,6 +99,16 @@ def _evaluate_slices(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> 
             rows.setdefault(corner[:-1], []).append(sums[corner])
         sums = {corner: torch.cat(row, axis) for corner, row in rows.items()}
     return sums[()]
+
+
+def ordered(result: Tensor, strides: Sequence[int] | None) -> Tensor:
+    """`result` in C or Fortran order, whichever `strides` is, or as it is for None."""
+    if strides is None:
+        return result
+    if list(strides) == sorted(strides, reverse=True):
+        return result.contiguous()
+    reverse = tuple(reversed(range(result.ndim)))
+    return result.permute(reverse).contiguous().permute(reverse)
 
 
 def evaluate_flat(tree: Tree, engine: Engine, *operands: Tensor) -> tuple[Tensor]:
@@ -126,7 +126,7 @@ class _Product:
         if self.engine.choice == "array" or not modes.functions_work([a, b]):
             return self.by_torch(a, b)
         if self.engine.choice == "auto" and (a.is_floating_point() or a.is_complex()):
-            sizes, batch = self._sizes(a, b), modes.batch_size()
+            sizes, batch = self._sizes(a, b), math.prod(modes.batch_sizes())
             elements = a.numel() + b.numel() + math.prod([sizes[c] for c in self.kept])
             if is_small(batch * math.prod(sizes.values()), batch * elements):
                 return self.by_torch(a, b)

@@ -40,6 +40,11 @@ def as_array(value: Any, name: str) -> Array:
     return np.asarray(value)
 
 
+def is_number(value: Any) -> bool:
+    """Whether `value` is a Python number, which has a kind but no precision."""
+    return isinstance(value, int | float | complex) and not hasattr(value, "dtype")
+
+
 def strides(array: Array) -> tuple[int, ...]:
     """In elements. Only a broadcast axis gets 0, even if a stride is less than one element."""
     item = array.itemsize or 1

@@ -58,6 +58,11 @@ class PathOptions:
         return self.max_elements is not None or self.max_bytes is not None or self.slices > 1
 
     @property
+    def memory_limit(self) -> int | str | None:
+        """The limit as a caller would spell it."""
+        return self.max_elements if self.max_bytes is None else f"{self.max_bytes}B"
+
+    @property
     def is_free(self) -> bool:
         """Whether there is neither a path to check nor anything to slice."""
         return type(self.optimize) is str and not self.sliced and not self.limits_memory

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -82,12 +82,8 @@ def _unsliced(search: Search) -> Tree:
     network, options = search.network, search.options
     count, optimize = len(network.inputs), options.optimize
     if isinstance(optimize, Chosen):
-        if optimize.tree.network == network:
-            return optimize.tree
-        if len(optimize.tree.merges) != count - 1:
-            raise ValueError(f"the tree given as optimize is not one of {count} operands")
-        merges = optimize.tree.merges
-    elif isinstance(optimize, tuple) and (optimize or count > 1):
+        return _adopted(optimize.tree, network, options)
+    if isinstance(optimize, tuple) and (optimize or count > 1):
         merges = _follow(optimize, search)
     elif count <= 2:
         merges = _ONLY_MERGES[count - 1]
@@ -97,7 +93,23 @@ def _unsliced(search: Search) -> Tree:
         merges = search.merges(0.3 if options.limits_memory else 1.0)
     else:
         merges = _follow(_external_path(optimize, network), search)
-    return Tree(network, merges, _named_blocks(network, options))
+    return Tree(network, merges, _named_blocks(network, options.sliced))
+
+
+def _adopted(tree: Tree, network: Network, options: PathOptions) -> Tree:
+    """A given tree on `network`. Its slices stay, unless a limit chooses them for new extents."""
+    if len(tree.merges) != len(network.inputs) - 1:
+        raise ValueError(f"the tree given as optimize is not one of {len(network.inputs)} operands")
+    blocks = dict(tree.blocks)
+    if tree.network != network:
+        names = () if options.limits_memory else tree.network.names
+        own = [(names[c], n) for c, n in tree.blocks if names and names[c] in network.names]
+        blocks = dict(_named_blocks(network, own))
+    elif not options.sliced:
+        return tree
+    for label, block in _named_blocks(network, options.sliced):
+        blocks[label] = min(block, blocks.get(label, block))
+    return Tree(network, tree.merges, tuple(blocks.items()))
 
 
 def _within(search: Search, costs: Costs, limits: Limits) -> Tree:
@@ -148,17 +160,19 @@ def _check_time(costs: Costs, search: Search) -> None:
         )
 
 
-def _named_blocks(network: Network, options: PathOptions) -> tuple[tuple[int, int], ...]:
-    if not options.sliced:
+def _named_blocks(
+    network: Network, sliced: Sequence[tuple[Hashable, int]]
+) -> tuple[tuple[int, int], ...]:
+    if not sliced:
         return ()
     # Reversed, because a broadcast axis comes later and shares the name of its label.
     labels = {name: label for label, name in reversed(list(enumerate(network.names)))}
     # An axis under an ellipsis has no spelling of the caller's, and a saved file has its text.
     labels = {str(name): label for name, label in labels.items()} | labels
-    for name, _ in options.sliced:
+    for name, _ in sliced:
         if name not in labels:
             raise ValueError(f"the sliced label {name!r} is in no operand")
-    blocks = [(labels[name], block) for name, block in options.sliced]
+    blocks = [(labels[name], block) for name, block in sliced]
     return tuple([(label, block) for label, block in blocks if block < network.sizes[label]])
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ..tree import Tree
 
 #: The range of each sliced label within one slice.
 Window = dict[int, slice]
+_WHOLE = slice(None)
 
 
 def window(tree: Tree, number: int) -> Window:
@@ -23,3 +25,8 @@ def window(tree: Tree, number: int) -> Window:
 def windows(tree: Tree) -> Iterator[Window]:
     """Each slice in turn."""
     return (window(tree, number) for number in range(tree.slices))
+
+
+def index_of(term: Sequence[int], ranges: Window) -> tuple[Any, ...]:
+    """The index of what one slice reads or writes in an array labelled `term`. It gives a view."""
+    return *[ranges.get(c, _WHOLE) for c in term], ...

@@ -78,5 +78,5 @@ def plan(
             raise ValueError(f"constants has {i!r}, but there are {len(operands)} operands")
     signature = describe(subscripts, operands, shapes, device, options, positions)
     if positions:
-        return FoldedPlan(signature, options, {i: operands[i] for i in positions})
+        return FoldedPlan(subscripts, signature, options, {i: operands[i] for i in positions})
     return Plan(subscripts, signature, options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..api import einsum
 from ..calls import Signature, result_dtype
 from ..equation import Subscripts, parse
 from ..job import Array
+from ..libraries.numpy import is_number
 from ..network import Network
 from ..options import Options
 from ..planning.costs import Costs
@@ -21,105 +22,126 @@ from ..planning.paths import find_tree
 from ..planning.search.greedy import Forest, shrinkage
 from ..planning.subtrees import Part, split
 from ..tree import Tree
-from .prepared import Plan, join_arguments
-from .signature import target
+from .prepared import Plan, along, join_arguments
+from .signature import describe, target
 
 #: The options that apply to the folding too.
-_FOLDING = ("casting", "threads", "engine", "gemm", "strip_exponent", "memory_limit", "progress")
+_FOLDING = ("casting", "threads", "engine", "gemm", "memory_limit", "progress")
+_COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
 
 class FoldedPlan(Plan):
     """The plan of what is left for each call, which passes the operands that are not constant.
 
-    The constants are copied: changing them afterwards has no effect.
+    The constants are copied: changing them afterwards has no effect. A call for which the folded
+    values would give another result contracts the constants again.
     """
 
-    def __init__(self, whole: Signature, options: Any, constants: Mapping[int, Array]) -> None:
+    def __init__(
+        self, subscripts: Subscripts, whole: Signature, options: Any, constants: Mapping[int, Array]
+    ) -> None:
         _check(whole, constants)
-        tree = _tree(whole, constants)
-        count, names = len(whole.operands), whole.network.names
+        tree, count = _tree(whole, constants), len(whole.operands)
+        options = along(tree, whole.options.path, options)
+        self._whole = subscripts, options
+        self._dtype = target(whole)[0]
+        self._constants = [
+            _copy(constants[i], whole) if i in constants else None for i in range(count)
+        ]
+        self._free = [i for i in range(count) if i not in constants]
+        self._units = [_units(whole.operands[i].shape) for i in self._free]
+        #: Whether the folded values suit each kind of call seen so far.
+        self._suits = {tuple([whole.operands[i].dtype for i in self._free]): True}
+
         varies = [cut or i not in constants for i, cut in enumerate(Costs(tree).varies[:count])]
-        if target(whole)[0] in ("float16", "bfloat16"):
+        if self._dtype in ("float16", "bfloat16") or whole.options.strip_exponent:
             varies = [True] * count  # a folded intermediate would be rounded, or overflow
         for a, b in tree.merges:
             varies.append(varies[a] or varies[b])
         parts, rest = split(tree, varies)
-
-        self._dtype = result_dtype(whole)
-        self._exponent = 0.0
-        folding = {name: options[name] for name in _FOLDING if name in options}
-        self._values = [self._fold(part, constants, whole, folding) for part in parts]
+        self._values = [self._fold(part, whole) for part in parts]
         self._slots = [slot for slot, value in enumerate(self._values) if value is None]
-        self._folds = len(parts) < count and options.get("dtype") is None
-        self._accepted: set[Any] = set()
-        #: Axes planned with extent 1, whose labels the folding may have summed already.
-        self._broadcasts = [
-            (slot, axis)
-            for slot in (self._slots if len(parts) < count else ())
-            for axis, extent in enumerate(whole.operands[parts[slot].operands[0]].shape)
-            if extent == 1
-        ]
 
         operands = [
-            whole.operands[part.operands[0]] if value is None else whole.library.describe(value)
+            whole.library.describe(value)
+            if hasattr(value, "dtype")
+            else whole.operands[part.operands[0]]
             for part, value in zip(parts, self._values)
         ]
         subscripts = _subscripts(rest.network)
         network = parse(subscripts, [operand.shape for operand in operands])
-        sliced = {names[label]: block for label, block in rest.blocks}
+        sliced = {whole.network.names[label]: block for label, block in rest.blocks}
         options = {**options, "optimize": replace(rest, blocks=()), "sliced": sliced}
         signature = replace(
             whole, network=network, operands=operands, options=Options.of(**options)
         )
         super().__init__(subscripts, signature, options)
 
-    def __call__(self, *operands: Array, **keywords: Any) -> Array:
-        if len(operands) != len(self._slots):
+    def __call__(
+        self, *operands: Array, out: Array | None = None, alpha: Any = 1, beta: Any = 0
+    ) -> Array:
+        if len(operands) != len(self._free):
             raise ValueError(
-                f"the plan takes {len(self._slots)} operand(s) besides its constants, "
+                f"the plan takes {len(self._free)} operand(s) besides its constants, "
                 f"but {len(operands)} came"
             )
-        values = list(self._values)
-        for slot, operand in zip(self._slots, operands):
-            values[slot] = operand
-            if self._folds and getattr(operand, "dtype", None) not in self._accepted:
-                self._accept(operand)
-        for slot, axis in self._broadcasts:
-            if tuple(np.shape(operands[self._slots.index(slot)]))[axis : axis + 1] != (1,):
-                raise ValueError(
-                    f"the constants were folded for extent 1 on axis {axis} of operand "
-                    f"{self._slots.index(slot)}: plan with the extent that calls will have"
-                )
-        result = super().__call__(*values, **keywords)
-        return (result[0], result[1] + self._exponent) if self._exponent else result
+        if self._is_suited(operands, out, alpha, beta):
+            values = _filled(self._values, self._slots, operands)
+            return super().__call__(*values, out=out, alpha=alpha, beta=beta)
+        subscripts, options = self._whole
+        arguments = join_arguments(subscripts, _filled(self._constants, self._free, operands))
+        return einsum(*arguments, out=out, alpha=alpha, beta=beta, **options)
 
-    def _fold(
-        self, part: Part, constants: Mapping[int, Array], whole: Signature, options: Any
-    ) -> Array | None:
-        if part.operands[0] not in constants:
-            return None
-        values = [_copy(constants[i], whole, part.tree is None) for i in part.operands]
+    def _fold(self, part: Part, whole: Signature) -> Array | None:
+        values = [self._constants[i] for i in part.operands]
         if part.tree is None:
             return values[0]
+        library, dtype = whole.library, result_dtype(whole)
+        values = [library.scalar(x, dtype, whole.device) if is_number(x) else x for x in values]
+        options = {name: v for name, v in self._whole[1].items() if name in _FOLDING}
         arguments = join_arguments(_subscripts(part.tree.network), values)
         path = merges_to_linear(part.tree.merges)
-        value = einsum(*arguments, optimize=path, dtype=self._dtype, **options)
-        if whole.options.strip_exponent:
-            value, exponent = value
-            self._exponent += exponent
-        return np.asarray(value) if whole.library.NAME == "numpy" else value
+        value = einsum(*arguments, optimize=path, dtype=dtype, **options)
+        return np.asarray(value, dtype) if library.NAME == "numpy" else value
 
-    def _accept(self, operand: Array) -> None:
-        """Refuse an operand whose precision the folded constants lack."""
-        dtype, folded = getattr(operand, "dtype", None), self._dtype
-        if dtype is not None and not str(folded).endswith(("float64", "complex128")):
-            library = self._signature.library
-            if library.promote([folded, library.as_dtype(dtype)]) != folded:
-                raise TypeError(
-                    f"the constants were folded in {folded}, too narrow for an operand of {dtype}: "
-                    "give plan() the dtype, or such an operand"
-                )
-        self._accepted.add(dtype)
+    def _is_suited(self, operands: Sequence[Array], out: Any, alpha: Any, beta: Any) -> bool:
+        """Whether the call broadcasts as planned, and has the precision of the folded values."""
+        shapes = [x.shape if hasattr(x, "shape") else np.shape(x) for x in operands]
+        if list(map(_units, shapes)) != self._units:
+            return False
+        kinds = tuple(map(_kind, operands))
+        if (suits := self._suits.get(kinds)) is None:
+            subscripts, options = self._whole
+            everything = _filled(self._constants, self._free, operands)
+            dtype = target(describe(subscripts, everything, False, None, options))[0]
+            suits = self._suits[kinds] = self._holds(dtype)
+        if out is None and alpha == 1 or self._whole[1].get("dtype") is not None:
+            return suits
+        if not self._dtype.startswith(("float", "complex")):  # which any scalar leaves as precise
+            suits &= type(alpha) is int and type(beta) is int and self._dtype != "bool"
+        return suits and (out is None or self._holds(str(_kind(out)).removeprefix("torch.")))
+
+    def _holds(self, dtype: str) -> bool:
+        return dtype in (self._dtype, _COMPLEX.get(self._dtype))
+
+
+def _units(shape: Sequence[int]) -> list[bool]:
+    """The axes that broadcast, whose labels the folding may have summed already."""
+    return [extent == 1 for extent in shape]
+
+
+def _kind(operand: Any) -> Any:
+    """All that promotion knows of an operand."""
+    if hasattr(operand, "dtype"):
+        return operand.dtype
+    return type(operand) if is_number(operand) else np.asarray(operand).dtype
+
+
+def _filled(values: Sequence[Any], slots: Sequence[int], operands: Sequence[Array]) -> list[Array]:
+    filled = list(values)
+    for slot, operand in zip(slots, operands):
+        filled[slot] = operand
+    return filled
 
 
 def _check(whole: Signature, constants: Mapping[int, Array]) -> None:
@@ -146,14 +168,15 @@ def _tree(whole: Signature, constants: Collection[int]) -> Tree:
     return Tree(network, forest.completed(rest.merges), rest.blocks)
 
 
-def _copy(value: Array, whole: Signature, needed: bool) -> Array:
-    """`value` as an array of the plan's library, and as a copy of our own if `needed`."""
+def _copy(value: Array, whole: Signature) -> Array:
+    """Our own copy of `value`, in the plan's library unless it is a Python number."""
+    if is_number(value):
+        return value
     if whole.library.NAME == "numpy":
-        return np.array(value, copy=needed or None)
-    import torch
+        return np.array(value)
+    from ..libraries.torch import as_tensor
 
-    dtype = result_dtype(whole) if isinstance(value, float) else None
-    return torch.asarray(value, dtype=dtype, device=whole.device, copy=needed or None)
+    return as_tensor(value).to(whole.device, copy=True)
 
 
 def _subscripts(network: Network) -> Subscripts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -17,15 +17,16 @@ from ..libraries import library
 from ..model.machine import Machine, machine
 from ..options import Options
 from ..planning.costs import spell_bytes, spell_seconds
-from ..planning.options import Chosen
+from ..planning.options import Chosen, PathOptions
+from ..tree import Tree
 from .signature import target
 
 if TYPE_CHECKING:
     from .info import PathInfo
 
 _array_key = attrgetter("shape", "strides", "dtype")
-#: Once the tree is known, these options have nothing left to decide.
-_SEARCH_ONLY = ("optimize", "max_time", "effort", "seed", "sliced")
+#: Once the tree is known, these options have nothing left to decide, or are spelled anew.
+_SETTLED = ("optimize", "max_time", "effort", "seed", "sliced", "memory_limit")
 
 
 class Plan:
@@ -39,8 +40,7 @@ class Plan:
         self._subscripts, self._signature = subscripts, signature
         self._call = Call(signature)
         self.tree = self._call.tree
-        self._options = {name: v for name, v in options.items() if name not in _SEARCH_ONLY}
-        self._options["optimize"] = Chosen(self.tree)
+        self._options = along(self.tree, signature.options.path, options)
         self._key = None  # that of NumPy operands which need no dispatch
         if signature.library.NAME == "numpy" and all([x.plain for x in signature.operands]):
             self._key = [
@@ -119,6 +119,13 @@ class Plan:
 
     def _matches(self, operands: Sequence[Array]) -> bool:
         return {*map(type, operands)} == {np.ndarray} and self._key == [*map(_array_key, operands)]
+
+
+def along(tree: Tree, path: PathOptions, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller's `options`, read as `path`, for calls that follow `tree` at any extents."""
+    limits = {"memory_limit": path.memory_limit, "sliced": dict(path.sliced)}
+    kept = {name: value for name, value in options.items() if name not in _SETTLED}
+    return {**kept, "optimize": Chosen(tree), **{name: v for name, v in limits.items() if v}}
 
 
 def join_arguments(subscripts: Subscripts, operands: Sequence[Array]) -> list[Any]:

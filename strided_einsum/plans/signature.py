@@ -10,7 +10,7 @@ from typing import Any
 from ..calls import Signature, result_dtype
 from ..equation import Subscripts, parse
 from ..libraries import Operand, library
-from ..libraries.numpy import as_array
+from ..libraries.numpy import as_array, is_number
 from ..model.cpu import default_threads
 from ..options import Options
 from ..planning.axes import c_strides
@@ -41,16 +41,27 @@ def describe(
     lib = library("torch" if on_torch or (torch and str(device) != "cpu") else "numpy")
 
     described: list[Any] = []
+    numbers = []  # among tensors they widen only the kind of the result
     for i, x in enumerate(operands):
         if i not in constants and _is_shape(x, shapes):
             described.append(_checked_shape(x, i))
         elif torch and isinstance(x, torch.Tensor):
+            from ..libraries.torch import require_dense
+
+            require_dense(x, i)
             described.append(lib.describe(x))
+        elif lib.NAME == "numpy":
+            described.append(lib.describe(as_array(x, f"operand {i}")))
+        elif is_number(x):
+            described.append(())
+            numbers.append(x)
         else:
-            array = library("numpy").describe(as_array(x, f"operand {i}"))
-            described.append(array.shape if lib.NAME == "torch" else array)
+            array = as_array(x, f"operand {i}")
+            described.append(
+                Operand(array.shape, c_strides(array.shape), lib.as_dtype(array.dtype))
+            )
     dtypes = [x.dtype for x in described if isinstance(x, Operand)]
-    dtype = lib.promote(dtypes) if dtypes else lib.as_dtype("float64")
+    dtype = lib.promote(dtypes or [lib.as_dtype("float64")], numbers)
     if checked.dtype is not None:
         dtype = lib.as_dtype(checked.dtype)
     described = [

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .. import execute
 from ..job import Job, Runner
 from ..model.machine import machine
 from ..options import Options
 from ..planning.costs import Costs, Objective
 from ..planning.slicing import Limits, slice_to_fit
-from .scaled import StrippedRunner
 from .sliced import SlicedRunner
+from .stripped import compile_job
 from .watched import WatchedRunner
 
 #: A run predicted to take longer gets a progress bar.
@@ -38,7 +37,7 @@ def build(job: Job, options: Options) -> tuple[Job, Runner]:
 def _runner(job: Job, options: Options) -> Runner:
     if job.tree.blocks:
         return SlicedRunner(job, options)
-    runner = StrippedRunner(job) if options.strip_exponent else execute.compile_job(job)
+    runner = compile_job(job, options.strip_exponent)
     if runner.predicted_seconds > _LONG_SECONDS:
         return WatchedRunner(runner, options.path.progress)
     return runner

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import execute
 from ..job import Array, Job, Runner
 from ..libraries import library
-from ..planning.slices import Window, window
-from .scaled import Scaled, StrippedRunner
-
-_WHOLE = slice(None)
+from ..planning.slices import Window, index_of, window
+from .stripped import compile_job
 
 
 class Body:
-    """Runs the slices of `job` on views of its operands. Slices are numbered as by `window`."""
+    """Runs the slices of `job` on views of its operands. Slices are numbered as by `window`.
+
+    If it `strips`, operands and sums are `Scaled` values.
+    """
 
     def __init__(self, job: Job, strips: bool) -> None:
         self.job, self.strips = job, strips
@@ -37,15 +37,16 @@ class Body:
         if key not in self._runners:
             job = replace(self.job, tree=self.job.tree.one_slice(zip(ranges, key[0])))
             job = job if direct else replace(job, result_strides=None, accumulate=False)
-            self._runners[key] = StrippedRunner(job) if self.strips else execute.compile_job(job)
+            self._runners[key] = compile_job(job, self.strips)
         return self._runners[key]
 
     def run_into(self, operands: Sequence[Array], number: int, out: Array) -> None:
         """Write one slice to its block of `out`, or add it if the job accumulates."""
         ranges = window(self.job.tree, number)
-        self.runner(ranges, True)(self._views(operands, ranges), self.block(out, ranges))
+        block = out[index_of(self.job.tree.network.output, ranges)]
+        self.runner(ranges, True)(self._views(operands, ranges), block)
 
-    def total(self, operands: Sequence[Array], numbers: range) -> Scaled:
+    def total(self, operands: Sequence[Array], numbers: range) -> Array:
         """The sum, in order, of slices that share a block of the result."""
         total = None
         for number in numbers:
@@ -53,17 +54,12 @@ class Body:
             value = self.runner(ranges, False)(self._views(operands, ranges))
             if isinstance(value, np.generic):  # whose integer sums would warn when they wrap
                 value = np.asarray(value)
-            term = value if self.strips else Scaled(value.to(self._wide) if self.widens else value)
-            total = term if total is None else total.plus(term)
-        assert total is not None
+            term = value.to(self._wide) if self.widens else value
+            total = term if total is None else total + term
         return total
-
-    def block(self, out: Array, ranges: Window) -> Array:
-        """The view of `out` that a slice contributes to."""
-        return out[(*[ranges.get(c, _WHOLE) for c in self.job.tree.network.output], ...)]
 
     def _views(self, operands: Sequence[Array], ranges: Window) -> list[Array]:
         views = list(operands)
         for position, term in self._cut:
-            views[position] = views[position][tuple([ranges.get(c, _WHOLE) for c in term])]
+            views[position] = views[position][index_of(term, ranges)]
         return views

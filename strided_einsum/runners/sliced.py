@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
 
-from .. import execute, progress
+from .. import progress
 from ..job import ITEM_BYTES, Array, Job, Runner, StepReport
 from ..libraries import library
 from ..model.machine import SLICE_SECONDS
 from ..options import Options
 from ..planning.axes import c_strides
 from ..planning.costs import Costs
-from ..planning.slices import window
+from ..planning.slices import index_of, window
 from ..planning.subtrees import Part, split
 from . import spread
 from .body import Body
-from .scaled import Scaled, StrippedRunner
+from .scaled import Scaled
+from .stripped import compile_job
 
 #: Slices are summed in batches of about this long, if that leaves `_BATCHES` of them.
 _BATCH_SECONDS, _BATCHES = 0.1, 64
@@ -72,8 +74,7 @@ class SlicedRunner:
             out = self._library.empty(shape, self._layout, self._dtype, job.device)
         shows = self._options.path.progress
         with progress.watching("contracting", self.predicted_seconds, shows) as status:
-            shared = [self._run_part(part, runner, operands) for part, runner in self._parts]
-            inputs = [value.array for value in shared]
+            inputs = [self._run_part(part, runner, operands) for part, runner in self._parts]
             totals = spread.totals(self._body, inputs, self._batches, self._options.devices)
             if totals is None and self._direct:
                 if self._terms > 1 and not job.accumulate:
@@ -84,10 +85,7 @@ class SlicedRunner:
                 return out
             if totals is None:
                 totals = (self._body.total(inputs, batch) for batch in self._batches())
-            exponent = self._collect(_counted(totals, self._batches(), slices, status), out)
-        if not self._strips:
-            return out
-        return Scaled(out, exponent + sum([value.exponent for value in shared])).normalized()
+            return self._collect(_counted(totals, self._batches(), slices, status), out)
 
     def report(self) -> list[StepReport]:
         """The shared steps, and then one slice's steps with their time over all slices."""
@@ -108,19 +106,18 @@ class SlicedRunner:
         job = replace(
             self._job, tree=part.tree, strides=strides, result_strides=layout, accumulate=False
         )
-        return StrippedRunner(job) if self._strips else execute.compile_job(job)
+        return compile_job(job, self._strips)
 
-    def _run_part(self, part: Part, runner: Runner | None, operands: Sequence[Array]) -> Scaled:
-        if runner is None or part.tree is None:
-            return Scaled(operands[part.operands[0]])
+    def _run_part(self, part: Part, runner: Runner | None, operands: Sequence[Array]) -> Array:
         inputs = [operands[i] for i in part.operands]
+        if runner is None or part.tree is None:
+            return inputs[0]
         if self._strips:
-            array, exponent = runner(inputs)
-            return Scaled(array[...], exponent)
+            return runner(inputs)
         shape = part.tree.network.result_shape
         value = self._library.empty(shape, c_strides(shape), self._dtype, self._job.device)
         runner(inputs, value)
-        return Scaled(value)
+        return value
 
     def _batches(self) -> Iterator[range]:
         for first in range(0, self._job.tree.slices, self._terms):
@@ -128,27 +125,23 @@ class SlicedRunner:
             for start in range(first, end, self._batch):
                 yield range(start, min(start + self._batch, end))
 
-    def _collect(self, totals: Iterator[Scaled], out: Array) -> int:
-        """Add up each block's batches into `out`, and return the exponent that its blocks share."""
-        tree, assign = self._body.job.tree, self._library.assign
-        exponents = []
+    def _collect(self, totals: Iterator[Array], out: Array) -> Array:
+        """Add up each block's batches into `out`."""
+        tree, exponents = self._body.job.tree, []
         for first in range(0, tree.slices, self._terms):
-            total = reduce(Scaled.plus, islice(totals, -(-self._terms // self._batch)))
-            block = self._body.block(out, window(tree, first))
-            assign(block, block + total.array if self._job.accumulate else total.array)
-            exponents.append(total.exponent)
+            total = reduce(operator.add, islice(totals, -(-self._terms // self._batch)))
+            index = index_of(tree.network.output, window(tree, first))
+            if self._strips:
+                exponents.append((index, total.exponent))
+                total = total.array
+            self._library.assign(out[index], out[index] + total if self._job.accumulate else total)
         next(totals, None)  # lets joblib see that it has finished
-        shared = max(exponents)
-        for number, exponent in enumerate(exponents):
-            if exponent != shared:
-                block = self._body.block(out, window(tree, number * self._terms))
-                assign(block, Scaled(block, exponent).at(shared))
-        return shared
+        return Scaled.assembled(out, exponents) if self._strips else out
 
 
 def _counted(
-    totals: Iterable[Scaled], batches: Iterable[range], slices: int, status: progress.Status
-) -> Iterator[Scaled]:
+    totals: Iterable[Array], batches: Iterable[range], slices: int, status: progress.Status
+) -> Iterator[Array]:
     for total, batch in zip(totals, batches):
         status.fraction = batch.stop / slices
         yield total

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from typing import Any
 
+from .. import pool
 from ..job import Array, Job
 from ..libraries import library
 from ..model.cpu import default_threads
@@ -25,12 +25,11 @@ _RETRIES = 3
 
 def totals(
     body: Body, operands: Sequence[Array], batches: Batches, devices: Sequence[str]
-) -> Iterator[Scaled] | None:
+) -> Iterator[Array] | None:
     """Each batch's sum, in order, or None if the caller has set up no workers."""
     if devices:
         return _on_devices(body, operands, batches, devices)
-    joblib = sys.modules.get("joblib")  # nothing can be configured unless it has been imported
-    if joblib is None or joblib.effective_n_jobs(None) == 1:
+    if pool.configured_workers() == 1:
         return None
     return _on_workers(Cargo(body.job, body.strips, list(operands)), batches)
 
@@ -50,7 +49,8 @@ class Cargo:
     def body(self) -> Body:
         """The body for the operands as they arrived, and for this worker's share of the cores."""
         job = self.job
-        strides = tuple([library(job.library).describe(x).strides for x in self.operands])
+        arrays = [x.array if type(x) is Scaled else x for x in self.operands]
+        strides = tuple(map(library(job.library).strides, arrays))
         threads = min(job.threads, default_threads())
         return _compiled(replace(job, strides=strides, threads=threads), self.strips)
 
@@ -58,23 +58,21 @@ class Cargo:
 _compiled = lru_cache(maxsize=16)(Body)
 
 
-def _total(cargo: Cargo | str, batch: range) -> Scaled:
+def _total(cargo: Cargo | str, batch: range) -> Array:
     loaded: Cargo = cluster.fetch(cargo) if isinstance(cargo, str) else cargo
     return loaded.body.total(loaded.operands, batch)
 
 
-def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Scaled]:
+def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Array]:
     """Dask reruns a dead worker's batches itself. A pool of processes has to be started again."""
     from concurrent.futures import BrokenExecutor
-
-    import joblib
 
     done = failures = 0
     with cluster.published(cargo) as sent:
         while True:
-            tasks = (joblib.delayed(_total)(sent, batch) for batch in islice(batches(), done, None))
+            tasks = (partial(_total, sent, batch) for batch in islice(batches(), done, None))
             try:
-                for total in joblib.Parallel(return_as="generator")(tasks):
+                for total in pool.in_order(tasks, pool.configured_workers()):
                     done, failures = done + 1, 0
                     yield total
                 return
@@ -86,26 +84,26 @@ def _on_workers(cargo: Cargo, batches: Batches) -> Iterator[Scaled]:
 
 def _on_devices(
     body: Body, operands: Sequence[Array], batches: Batches, devices: Sequence[str]
-) -> Iterator[Scaled]:
+) -> Iterator[Array]:
     """One thread per device, each with its own copy of the operands."""
     from queue import SimpleQueue
 
     import joblib
+    import torch
 
     idle: SimpleQueue[Cargo] = SimpleQueue()
     for device in devices:
         copies = [x.to(device) for x in operands]
-        job = replace(body.job, device=str(copies[0].device))
+        job = replace(body.job, device=str(torch.empty(0, device=device).device))
         _finish(job.device)
         idle.put(Cargo(job, body.strips, copies))
 
-    def run(batch: range) -> Scaled:
+    def run(batch: range) -> Array:
         cargo = idle.get()
         try:
-            array, exponent = _total(cargo, batch)
-            array = array.to(body.job.device)
+            total = _total(cargo, batch).to(body.job.device)
             _finish(cargo.job.device, body.job.device)
-            return Scaled(array, exponent)
+            return total
         finally:
             idle.put(cargo)
 

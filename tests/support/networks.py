@@ -90,3 +90,12 @@ def random_net(rng, count, labels, extents=(1, 2, 3, 5), rank=3):
     used = sorted({c for term in terms for c in term})
     output = [int(c) for c in rng.permutation(used)[: rng.integers(4)]]
     return Net(terms, output, {c: int(rng.choice(extents)) for c in used})
+
+
+def ascii_equation(net):
+    return "".join(c if c in ",->" else chr(ord(c) - 0x4E00 + 97) for c in net.equation)
+
+
+def random_cut(rng, eq):
+    labels = sorted(set(eq) - set(",->"))
+    return {str(c): int(rng.integers(1, 4)) for c in rng.permutation(labels)[: rng.integers(4)]}

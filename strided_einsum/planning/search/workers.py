@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ... import pool
 from .budget import Budget
 
 T = TypeVar("T")
@@ -26,16 +26,13 @@ def count_workers(threads: int, budget: Budget) -> int:
     """Our own threads, or as many workers as `joblib.parallel_config` has set up."""
     if budget.wall_seconds(1) < _PARALLEL_SECONDS:
         return 1
-    import joblib
-
-    return int(max(threads, joblib.effective_n_jobs(None)))
+    return max(threads, pool.configured_workers())
 
 
 def run_all(trials: Iterable[Callable[[], T]], workers: int) -> list[T]:
     """Each trial's result, in order. A trial is drawn from `trials` when a worker is free."""
     if workers == 1:
         return [trial() for trial in trials]
-    import joblib
-
-    parallel = joblib.Parallel(workers, prefer="threads", batch_size=1, pre_dispatch="n_jobs")
-    return list(parallel(joblib.delayed(operator.call)(trial) for trial in trials))
+    return list(
+        pool.in_order(trials, workers, prefer="threads", batch_size=1, pre_dispatch="n_jobs")
+    )

@@ -1,0 +1,47 @@
+"""Runs tasks on whatever joblib is configured with. joblib is imported on first use."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+#: Tasks per worker that are handed at once to a backend which returns only whole lists.
+_WAVE = 8
+
+
+def configured_workers() -> int:
+    """How many workers `joblib.parallel_config` has set up, and 1 if none."""
+    joblib = sys.modules.get("joblib")  # nothing can be configured unless it has been imported
+    return int(joblib.effective_n_jobs(None)) if joblib else 1
+
+
+def in_order(tasks: Iterable[Callable[[], T]], workers: int, **settings: Any) -> Iterator[T]:
+    """Each task's result. Tasks are drawn as workers need them. `settings` are `Parallel`'s."""
+    import joblib
+
+    calls = (joblib.delayed(operator.call)(task) for task in tasks)
+    hint = {name: value for name, value in settings.items() if name == "prefer"}
+    backend = joblib.parallel.get_active_backend(**hint)[0]
+    if isinstance(backend, joblib.parallel.LokyBackend):
+        _end_foreign_pool()
+    if backend.supports_return_generator:
+        yield from joblib.Parallel(workers, return_as="generator", **settings)(calls)
+        return
+    with joblib.Parallel(workers, **settings) as parallel:
+        while wave := list(islice(calls, _WAVE * workers)):
+            yield from parallel(wave)
+
+
+def _end_foreign_pool() -> None:
+    """loky has one pool per process, and joblib fails on one that cotengra has made."""
+    from joblib.executor import MemmappingExecutor
+    from joblib.externals.loky import reusable_executor
+
+    pool = reusable_executor._executor
+    if pool is not None and not isinstance(pool, MemmappingExecutor):
+        pool.shutdown()

@@ -129,8 +129,9 @@ def tensordot(a: Array, b: Array, axes: Any = 2, **options: Any) -> Array:
     """Sum products over `axes` of `a` and `b`, as `numpy.tensordot` does.
 
     `axes` is a count, for the last axes of `a` and the first of `b`, or a pair of axis lists.
-    Takes the options of `einsum`.
+    torch's name for it, `dims`, works too. Takes the options of `einsum`.
     """
+    axes = options.pop("dims", axes)
     if "torch._dynamo" in sys.modules and (trace := _tracer()):
         return trace(tensordot, a, b, axes, **options)
     a_shape, b_shape = _shape(a), _shape(b)

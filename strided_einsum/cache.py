@@ -6,11 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from .backends.array import ArrayRunner
-from .calls import Call, Signature
+from .calls import Call
 from .equation import Subscripts, parse
 from .job import Array
 from .libraries import Library
 from .options import Options
+from .signature import Signature
 
 #: The total weight of the plans that are kept. One unit stands for about this many bytes.
 _CAPACITY, _UNIT_BYTES = 16384, 8192

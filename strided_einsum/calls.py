@@ -6,40 +6,26 @@ Everything a backend need not know ends here: promotion, casts, views, empty ext
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from . import runners
+from . import execute, runners
 from .job import ITEM_BYTES, Array, Job, Runner
-from .libraries import Dtype, Library, Operand
+from .libraries import Dtype, Operand
 from .model.cpu import default_threads
-from .network import Network
-from .options import Options
 from .planning.axes import c_strides, strides_in_order
-from .planning.lowering import label_strides
 from .planning.paths import check_result_fits, find_tree
+from .signature import Signature, is_rearrangement, ordered_strides, result_dtype
 from .tree import Tree
 
 _HALVES = ("float16", "bfloat16")
 _DERIVED_PLANS = 8
+#: A cast by the library costs as much as this many more elements; and so many repay a kernel.
+_CAST_ELEMENTS, _COMPILED_CAST_ELEMENTS = 2048, 16384
 _Plan = TypeVar("_Plan")
-
-
-@dataclass(frozen=True)
-class Signature:
-    """All that a call's plan depends on."""
-
-    library: Library
-    device: str
-    network: Network
-    operands: Sequence[Operand]
-    options: Options
-    out: Operand | None = None
-    #: `alpha` if it is not 1 and `beta` if it is not 0. Only their types matter.
-    alpha: Any = None
-    beta: Any = None
 
 
 class Call:
@@ -58,7 +44,7 @@ class Call:
             raise ValueError(f"out has shape {out.shape}, not the result's {network.result_shape}")
         self.dtype = self.work_dtype = result_dtype(signature)
         name = library.dtype_name(self.dtype)
-        only_moves = _is_rearrangement(network) and signature.alpha is signature.beta is None
+        only_moves = is_rearrangement(network) and signature.alpha is signature.beta is None
         strips, devices = signature.options.strip_exponent, signature.options.devices
         if strips or devices:
             _check_special(signature, name)
@@ -70,7 +56,7 @@ class Call:
         device = devices[0] if devices else signature.device
         self.tree = tree or find_tree(network, signature.options.path, name, device, self.threads)
         self.runner: Runner | None = None
-        self.result_strides = _ordered_strides(signature)
+        self.result_strides = ordered_strides(signature)
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
         self._halves = name in _HALVES
         self._folds_alpha = signature.alpha is not None and not self._halves
@@ -80,6 +66,11 @@ class Call:
             for position, operand in enumerate(signature.operands)
             if not operand.plain or operand.dtype != self.work_dtype
         }
+        self._result_at = len(signature.operands) + self._folds_alpha
+        self._stored = self._compiled_casts(name)
+        self._copies = {i: x for i, x in self._copies.items() if i not in self._stored}
+        #: Whether the runner's result is still to be rounded to `dtype`.
+        self._narrows = self.dtype != self.work_dtype and self._result_at not in self._stored
 
         self.run = self.__call__
         self.is_view = self._is_view()
@@ -91,7 +82,7 @@ class Call:
             job, self.runner = runners.build(self._job(name), signature.options)
             if job.tree.blocks != self.tree.blocks:
                 self.tree = replace(self.tree, blocks=job.tree.blocks)
-            if not self._copies and self.dtype == self.work_dtype:
+            if not self._copies and not self._narrows:
                 self.run = self.runner
         if strips:
             self.run = self.stripped
@@ -158,11 +149,34 @@ class Call:
             self.threads,
             options.engine,
             options.gemm,
+            self._stored,
         )
+
+    def _compiled_casts(self, work: str) -> dict[int, str]:
+        """The tensors that the backend converts as it goes, as `Job.stored` has them."""
+        signature, options = self.signature, self.signature.options
+        dtypes = {
+            i: x.dtype
+            for i in self._copies
+            if (x := signature.operands[i]).plain and len(self._casts(x.dtype)) == 1
+        }
+        shapes = [signature.operands[i].shape for i in dtypes]
+        if self.dtype != self.work_dtype and signature.out is None:
+            dtypes[self._result_at] = self.dtype
+            shapes.append(signature.network.result_shape)
+        elements = sum([math.prod(shape) + _CAST_ELEMENTS for shape in shapes])
+        if elements < (1 if options.engine == "compiled" else _COMPILED_CAST_ELEMENTS):
+            return {}
+        wrapped = self.tree.blocks or options.strip_exponent or options.path.max_bytes
+        if wrapped or execute.backend_name(signature.device, work, options.engine) != "cpu":
+            return {}
+        can_convert = execute.load_backend("cpu").can_convert
+        names = {i: signature.library.dtype_name(dtype) for i, dtype in dtypes.items()}
+        return {i: x for i, x in names.items() if x in ITEM_BYTES and can_convert(x, work)}
 
     def _is_view(self) -> bool:
         signature, network = self.signature, self.signature.network
-        if not _is_rearrangement(network) or signature.out or signature.alpha is not None:
+        if not is_rearrangement(network) or signature.out or signature.alpha is not None:
             return False
         if signature.options.strip_exponent:
             return False
@@ -214,16 +228,20 @@ class Call:
         """`factor * array`, in a dtype that does not round it first."""
         library = self.signature.library
         wide = library.as_dtype("float32") if self._halves else self.work_dtype
-        return self._new(wide, array) * library.scalar(factor, wide, self.signature.device)
+        scaled = self._new(wide, array)
+        scaled *= library.scalar(factor, wide, self.signature.device)
+        return scaled
 
     def _deliver(self, result: Array, out: Array | None, alpha: Any, beta: Any) -> Array:
         library = self.signature.library
         if alpha != 1:
             result = self._scaled(result, alpha)
         if out is not None:
-            library.assign(out, result + self._scaled(out, beta) if beta != 0 else result)
+            if beta != 0:
+                result = library.add_into(self._scaled(out, beta), result)
+            library.assign(out, result)
             return out
-        if self.dtype != self.work_dtype or alpha != 1:
+        if self._narrows or alpha != 1:
             result = self._new(self.dtype, result, library.describe(result).strides)
         return result if library.NAME != "numpy" or self.signature.network.output else _item(result)
 
@@ -246,76 +264,8 @@ def _compact_strides(operand: Operand) -> tuple[int, ...]:
     return strides_in_order(operand.shape, sorted(moving, key=lambda i: abs(operand.strides[i])))
 
 
-def _is_rearrangement(network: Network) -> bool:
-    """Whether the result is a transpose or a diagonal of one operand."""
-    return len(network.inputs) == 1 and len(set(network.inputs[0])) == len(network.output)
-
-
 def _item(result: Array) -> Any:
     return result[()] if type(result).__name__ == "ndarray" and not result.ndim else result
-
-
-def result_dtype(signature: Signature) -> Dtype:
-    library, network, options = signature.library, signature.network, signature.options
-    dtypes = [operand.dtype for operand in signature.operands]
-    outs = [] if signature.out is None else [signature.out.dtype]
-    scalars = [value for value in (signature.alpha, signature.beta) if value is not None]
-    for dtype in {*dtypes, *outs}:
-        library.dtype_name(dtype)
-    if options.dtype is not None:
-        dtype = library.promote([library.as_dtype(options.dtype)])
-        if library.promote([dtype], scalars) != dtype:
-            raise TypeError(f"alpha and beta must fit dtype {dtype}")
-    else:
-        dtype = library.promote(dtypes + outs, scalars)
-        if len(dtypes) == 1 and not outs and not _is_rearrangement(network):
-            dtype = library.sum_dtype(dtype)
-    casting = options.casting
-    if options.dtype is not None or casting in ("no", "equiv"):
-        for position, source in enumerate(dtypes):
-            if source != dtype and not library.can_cast(source, dtype, casting):
-                raise TypeError(
-                    f"cannot cast operand {position} from {source} to {dtype} with {casting=}"
-                )
-    if outs and outs[0] != dtype and not library.can_cast(dtype, outs[0], casting):
-        raise TypeError(f"cannot cast the result from {dtype} to out's {outs[0]} with {casting=}")
-    return dtype
-
-
-def _ordered_strides(signature: Signature) -> tuple[int, ...] | None:
-    """The strides that `order` demands of a new result, if any."""
-    network, order = signature.network, signature.options.order
-    shape = network.result_shape
-    if order == "K":
-        return c_strides(shape) if _promises_c_order(signature) else None
-    if order == "A":
-        order = "F" if all(map(_is_fortran, signature.operands)) else "C"
-    return c_strides(shape) if order == "C" else c_strides(shape[::-1])[::-1]
-
-
-def _promises_c_order(signature: Signature) -> bool:
-    """Whether torch.einsum's result is contiguous, so that a `.view` of it must work here too.
-
-    It is for a matmul in (batch, m, n) order, and for a product of operands in the output's order.
-    """
-    network = signature.network
-    if signature.library.NAME != "torch" or len(network.inputs) != 2:
-        return False
-    left, right = network.terms
-    if (left & right).issubset(network.output):
-        for term, operand in zip(network.inputs, signature.operands):
-            strides = label_strides(term, operand.strides, network.sizes)
-            moving = [strides[c] for c in network.output if strides.get(c)]
-            if moving != sorted(moving, reverse=True):
-                return False
-        return True
-    roles = [(c not in left) + (c not in left or c not in right) for c in network.output]
-    return roles == sorted(roles)
-
-
-def _is_fortran(operand: Operand) -> bool:
-    wanted = c_strides(operand.shape[::-1])[::-1]
-    return all(n == 1 or a == b for n, a, b in zip(operand.shape, operand.strides, wanted))
 
 
 def _writable_directly(out: Operand, dtype: Dtype) -> bool:

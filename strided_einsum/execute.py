@@ -28,7 +28,7 @@ def load_backend(name: str) -> Any:
 def compile_job(job: Job) -> Runner:
     """A runner for `job`, on the backend that suits its device, dtype and size."""
     backend = backend_name(job.device, job.dtype, job.engine)
-    if backend == "cpu" and job.engine == "auto" and len(job.strides) <= 3:
+    if backend == "cpu" and job.engine == "auto" and len(job.strides) <= 3 and not job.stored:
         runner = array.compile_job(job)
         if runner.predicted_seconds < (_SMALL_SECONDS if len(job.strides) < 3 else _TINY_SECONDS):
             return runner

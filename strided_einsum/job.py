@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from .tree import Tree
@@ -44,6 +44,8 @@ class Job:
     threads: int = 1
     engine: str = "auto"  # or "compiled", or "array" for the library's own operations
     gemm: str = "auto"  # on a GPU: "triton" or "vendor" forces whose GEMM runs
+    #: For the CPU backend only: the operands, and after them the result, that have another dtype.
+    stored: Mapping[int, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -110,3 +110,14 @@ def test_half_constants_do_not_overflow():
 def test_torch_constant_numbers_keep_their_precision():
     x = torch.ones(1, dtype=torch.float64)
     assert se.plan(",i,i->", 0.1, x, x, constants=[0])(x, x).item() == 0.1
+
+
+def test_a_diagonal_with_more_labels_than_letters():
+    a = np.arange(8.0).reshape(2, 2, 2, *[1] * 55)
+    view = se.einsum(a, [0, 1, 0, *range(2, 57)], [1, *range(2, 57), 0])
+    assert np.shares_memory(view, a) and view.squeeze().tolist() == [[0, 5], [2, 7]]
+
+
+def test_tensordot_takes_torchs_name_for_the_axes():
+    a = np.arange(6.0).reshape(2, 3)
+    assert np.array_equal(se.tensordot(a, a, dims=([0], [0])), a.T @ a)

@@ -91,8 +91,10 @@ def check_case(seed, patch):
     force_route(patch, rng)
     terms, output, sizes = draw_network(rng)
     equation, dtype = f"{','.join(terms)}->{output}", np.dtype(rng.choice(DTYPES))
-    operands = [draw_array(rng, [sizes[c] for c in term], dtype)[0] for term in terms]
-    want = np.einsum(equation, *map(np.array, operands))
+    narrower = [x for x in DTYPES if np.can_cast(x, dtype)] if rng.random() < 0.3 else [dtype]
+    dtypes = rng.permutation([dtype, *rng.choice(narrower, len(terms) - 1)])
+    operands = [draw_array(rng, [sizes[c] for c in t], x)[0] for t, x in zip(terms, dtypes)]
+    want = np.einsum(equation, *[x.astype(dtype) for x in operands])
     options = {"engine": "compiled", "threads": int(rng.choice([1, 2, 3, 7])), "optimize": "greedy"}
     if rng.random() < 0.5:
         got = se.einsum(equation, *operands, order=rng.choice(["K", "C"]), **options)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..backends.array import ArrayRunner
-from ..calls import Call, Signature
+from ..calls import Call
 from ..libraries import library
+from ..signature import Signature
 from .passes import Passes
 from .stepwise import Engine, evaluate, ordered
 from .taped import Einsum

@@ -8,6 +8,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ..job import Array
 from . import Dtype, Operand
@@ -85,19 +86,30 @@ def maker(
     shape: Sequence[int], strides: Sequence[int], dtype: Dtype, device: str
 ) -> Callable[[], Array]:
     """`empty` with its arguments, for many calls."""
-    return partial(np.ndarray, shape, dtype, None, 0, tuple([s * dtype.itemsize for s in strides]))
+    new: Any = np.ndarray
+    return partial(new, shape, dtype, None, 0, tuple([s * dtype.itemsize for s in strides]))
 
 
 def assign(target: Array, source: Any) -> None:
     np.copyto(target, source, casting="unsafe")
 
 
+def add_into(target: Array, source: Array) -> Array:
+    return np.add(target, source, out=target)
+
+
 def viewer(term: Sequence[int], output: Sequence[int]) -> Callable[[Array], Array]:
     """A function giving the writable view of an array labelled `term` that is labelled `output`."""
     if len(term) == len(output):
         return methodcaller("transpose", [term.index(label) for label in output])
-    equation = spell([term], output)
-    return lambda array: np.einsum(equation, array)
+    if len(output) <= 52:
+        return partial(np.einsum, spell([term], output))
+
+    def view(array: Array) -> Array:
+        steps = [sum([s for c, s in zip(term, array.strides) if c == label]) for label in output]
+        return as_strided(array, [array.shape[term.index(label)] for label in output], steps)
+
+    return view
 
 
 def spell(terms: Sequence[Sequence[int]], output: Sequence[int]) -> str:

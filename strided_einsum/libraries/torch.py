@@ -25,6 +25,7 @@ strides = torch.Tensor.stride
 
 _storage, _storage_bytes = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _HUGE_PAGE_BYTES = 2 << 20
 #: What planning assumes of an extent that depends on data.
 _UNKNOWN_EXTENT = 64
@@ -113,6 +114,13 @@ def assign(target: Array, source: Any) -> None:
         target.copy_(source)
     else:
         target.fill_(source)
+
+
+def add_into(target: Array, source: Array) -> Array:
+    """torch cannot add its wide unsigned integers, but signed ones wrap alike."""
+    if signed := _SIGNED.get(target.dtype):
+        return target.view(signed).add_(source.view(signed)).view(target.dtype)
+    return target.add_(source)
 
 
 def may_overlap(a: Array, b: Array) -> bool:

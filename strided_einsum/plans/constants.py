@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ..api import einsum
-from ..calls import Signature, result_dtype
 from ..equation import Subscripts, parse
 from ..job import Array
 from ..libraries.numpy import is_number
@@ -21,6 +20,7 @@ from ..planning.options import SEARCHES
 from ..planning.paths import find_tree
 from ..planning.search.greedy import Forest, shrinkage
 from ..planning.subtrees import Part, split
+from ..signature import Signature, result_dtype
 from ..tree import Tree
 from .prepared import Plan, along, join_arguments
 from .signature import describe, target

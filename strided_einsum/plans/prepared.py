@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..api import einsum
-from ..calls import Call, Signature
+from ..calls import Call
 from ..equation import Subscripts
 from ..job import Array, StepReport
 from ..libraries import library
@@ -18,6 +18,7 @@ from ..model.machine import Machine, machine
 from ..options import Options
 from ..planning.costs import spell_bytes, spell_seconds
 from ..planning.options import Chosen, PathOptions
+from ..signature import Signature
 from ..tree import Tree
 from .signature import target
 

@@ -7,13 +7,13 @@ from collections.abc import Container, Sequence
 from numbers import Integral
 from typing import Any
 
-from ..calls import Signature, result_dtype
 from ..equation import Subscripts, parse
 from ..libraries import Operand, library
 from ..libraries.numpy import as_array, is_number
 from ..model.cpu import default_threads
 from ..options import Options
 from ..planning.axes import c_strides
+from ..signature import Signature, result_dtype
 
 
 def target(signature: Signature) -> tuple[str, str, int]:

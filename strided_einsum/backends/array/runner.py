@@ -49,7 +49,7 @@ class ArrayRunner:
                 return result
             out = self._library.empty(result.shape, job.result_strides, result.dtype, job.device)
         if job.accumulate:
-            out += result
+            self._library.add_into(out, result)
         else:
             self._library.assign(out, result)
         return out

@@ -65,12 +65,12 @@ class StepBuilder:
         if self._stand_in:
             function = partial(self._standing_in, function)
         dtype, elements = self._job.dtype, sum(map(size, terms)) + size(kept)
-        shortest = min([n for c in distinct if (n := self._network.sizes[c]) > 1], default=1)
+        shortest = min({self._network.sizes[c] for c in distinct} - {0, 1}, default=1)
         if kernel == "einsum":
             seconds = loop_seconds(size(distinct), shortest, dtype)
         else:
             shortest = elements if plain else shortest  # nothing is copied
-            seconds = library_seconds(shape, elements, shortest or 1, dtype, self._job.library)
+            seconds = library_seconds(shape, elements, shortest, dtype, self._job.library)
         self.reports.append(StepReport(*shape, f"{self._job.library}.{kernel}", 0, seconds))
         return function, kept
 

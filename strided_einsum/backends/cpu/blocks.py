@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import product
+from itertools import product, repeat
 
 from strided_einsum_kernels.cpu import control
 from strided_einsum_kernels.cpu.host import host
@@ -14,6 +14,7 @@ from strided_einsum_kernels.cpu.prefetch import QUEUE_BYTES
 
 from ...job import ITEM_BYTES
 from ...planning.axes import Axis
+from ...program import View
 
 #: Builds the op for one block, given its axes and where its tensors start.
 Body = Callable[[list[Axis], list[Ref]], Op]
@@ -22,7 +23,9 @@ Body = Callable[[list[Axis], list[Ref]], Op]
 class Machine:
     """The host as one dtype sees it, and the scratch memory that the ops built so far need."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, stored: Mapping[int, str] | None = None) -> None:
+        #: The buffers of another dtype, which only conversions touch.
+        self.stored = stored or {}
         self.dtype, self.item = dtype, ITEM_BYTES[dtype]
         self.vector_bytes, self.registers = host().vector_bytes, host().registers
         #: Scalars per element.
@@ -36,6 +39,9 @@ class Machine:
         #: The most threads that any op uses.
         self.threads = 1
         self._top = QUEUE_BYTES
+
+    def dtype_of(self, view: View) -> str:
+        return self.stored.get(view.buffer, self.dtype)
 
     @contextmanager
     def scratch(self, elements: int) -> Iterator[Ref]:
@@ -57,11 +63,13 @@ class Machine:
         summed: bool = False,
         moves_last: Mapping[int, int] | None = None,
         distance: Callable[[Axis], int] | None = None,
+        items: Sequence[int] | None = None,
     ) -> Op:
         """Visit the blocks with `chunks[i]` points of `axes[i]`, the nearest by `distance` first.
 
         `body` is built once for each shape of block. With `summed` the blocks add to one result.
         `moves_last` overrides, by axis, how far the last tensor moves from block to block.
+        `items` are the bytes of each tensor's elements, if some are of another dtype.
         """
         cut = [i for i, axis in enumerate(axes) if chunks[i] < axis[0]]
         if not cut:
@@ -75,7 +83,7 @@ class Machine:
             if extent % chunks[i]:
                 last_body = 1 << len(ragged)
                 ragged.append(i)
-            steps = [stride * chunks[i] * self.item for stride in strides]
+            steps = [s * chunks[i] * item for s, item in zip(strides, items or repeat(self.item))]
             if moves_last and i in moves_last:
                 steps[-1] = moves_last[i] * self.item
             cuts.append(control.Cut(-(-extent // chunks[i]), steps, summed, last_body))

@@ -10,7 +10,7 @@ from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
 from strided_einsum_kernels.cpu.prefetch import announce
 
-from ...job import StepReport
+from ...job import ITEM_BYTES, StepReport
 from ...planning.axes import BATCH, Axis, M, N
 from ...program import Program, Step, View
 from .blocks import Machine
@@ -40,7 +40,9 @@ class FusedLoop:
             (self._sizes[label], *[view.strides.get(label, 0) for view in self.outside])
             for label in self._chunks
         ]
-        op = self._machine.loop(axes, list(self._chunks.values()), refs, self._block, threads)
+        machine, chunks = self._machine, list(self._chunks.values())
+        items = [ITEM_BYTES[machine.dtype_of(view)] for view in self.outside]
+        op = machine.loop(axes, chunks, refs, self._block, threads, items=items)
         return op, [self._scaled(*pair, threads) for pair in zip(self._steps, self._reports)]
 
     def _block(self, axes: list[Axis], refs: list[Ref]) -> Op:
@@ -83,6 +85,7 @@ class FusedLoop:
             for i, view in enumerate(self.outside[:3])
             if view.size(self._sizes) > 8 * self._machine.block
             and self._chunks.keys() & view.strides
+            and view.buffer not in self._machine.stored
         ]
         return cache_lines(self._machine, blocks)
 

@@ -32,8 +32,9 @@ class Results:
 
     def __init__(self, job: Job, strides: Sequence[int]) -> None:
         self._library, shape = library(job.library), job.tree.network.result_shape
-        self._layout = shape, strides, self._library.as_dtype(job.dtype)
-        self._bytes = math.prod(shape) * ITEM_BYTES[job.dtype]
+        dtype = job.stored.get(len(job.strides), job.dtype)
+        self._layout = shape, strides, self._library.as_dtype(dtype)
+        self._bytes = math.prod(shape) * ITEM_BYTES[dtype]
         self._plain = self._library.maker(*self._layout, job.device)
         self._repeated = False
         self.new = self._recycled if _LEAST_BYTES <= self._bytes <= _MOST_BYTES else self._plain

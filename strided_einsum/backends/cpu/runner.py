@@ -15,6 +15,7 @@ from ...program import Program
 from .. import workspace
 from .assembly import assemble
 from .blocks import Machine
+from .conversions import with_conversions
 from .layout import Layouts
 from .results import Results
 
@@ -22,7 +23,7 @@ _DATA_POINTER = methodcaller("data_ptr")
 
 
 def compile_job(job: Job) -> CpuRunner:
-    return CpuRunner(lower_job(job), job)
+    return CpuRunner(with_conversions(job, lower_job) if job.stored else lower_job(job), job)
 
 
 def lower_job(job: Job) -> Program:
@@ -34,7 +35,7 @@ class CpuRunner:
     """A `Runner` for `program`. The job supplies the dtype, the threads and the result's shape."""
 
     def __init__(self, program: Program, job: Job) -> None:
-        machine = Machine(job.dtype)
+        machine = Machine(job.dtype, job.stored)
         threads = min(job.threads, MAX_THREADS)
         op, arena_bytes, self._reports = assemble(machine, program, threads)
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])

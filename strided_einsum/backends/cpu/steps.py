@@ -13,6 +13,7 @@ from ...planning.axes import BATCH, K, M, extent, roles
 from ...program import Step
 from .blocks import Machine
 from .contraction import Contraction
+from .conversions import conversion
 from .copying import copy
 
 #: Up to this many multiplications, planning a step costs more than a hundred runs of it gain.
@@ -48,9 +49,12 @@ def build(
 
     work = batch * m * n * k, sum(elements), machine.dtype
     threads = useful_threads(step_seconds(*work), threads)
-    if moves:
-        op = copy(machine, [(size, a, c) for size, a, _, c in axes.m], refs, threads)
-        kernel, copied = "copy", m
+    moved = [(size, a, c) for size, a, _, c in axes.m]
+    dtypes = machine.dtype_of(step.inputs[0]), machine.dtype_of(step.target)
+    if dtypes[0] != dtypes[1]:
+        op, kernel, copied = conversion(machine, moved, dtypes, refs, threads), "convert", m
+    elif moves:
+        op, kernel, copied = copy(machine, moved, refs, threads), "copy", m
     else:
         contraction = Contraction(machine, axes, inputs, threads, fetch_rate)
         op, packs = contraction.op([refs[0], *refs[-2:]], step.accumulate), contraction.packs

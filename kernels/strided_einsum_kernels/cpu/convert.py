@@ -1,0 +1,106 @@
+"""Copies a block from one dtype to another, with the values of NumPy's and torch's casts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from . import jit
+from .host import host
+from .ir import WORD, Function, Value
+from .ops import Op, Ref, Table, resolve
+
+_RUN, _ROWS, _OUTER = 5, 8, 11
+_KINDS = ["bool", "int", "float", "complex"]
+_FLOATS = {16: "half", 32: "float", 64: "double"}
+
+
+class _Format(NamedTuple):
+    """A dtype as the kernel sees it. A complex element is two scalars of `bits`."""
+
+    kind: int
+    bits: int
+    scalar: str
+
+    @staticmethod
+    def of(dtype: str) -> _Format:
+        kind = next(i for i, name in enumerate(_KINDS) if name in dtype)
+        bits = int(dtype.partition(_KINDS[kind])[2] or 8) // (2 if kind == 3 else 1)
+        return _Format(kind, bits, _FLOATS[bits] if kind >= 2 and dtype[0] != "b" else f"i{bits}")
+
+
+def can_convert(source: str, target: str) -> bool:
+    """Whether there is a kernel. There is none to a lower kind, or for halves without float32."""
+    halves = {source, target} & {"float16", "bfloat16"}
+    if "float16" in halves and "-f16c" in host().features:
+        return False
+    if halves and "float32" not in (source, target):
+        return False
+    return _Format.of(source).kind <= _Format.of(target).kind
+
+
+def convert(
+    dtypes: tuple[str, str],
+    lanes: int,
+    refs: Sequence[Ref],
+    run: Sequence[int],
+    rows: Sequence[int],
+    outer: Table,
+) -> Op:
+    """The op that converts from `refs[0]` to `refs[1]`, which may not overlap.
+
+    `run` and `rows` are `(extent, source bytes, target bytes)`, inside the `(source, target)` byte
+    offsets of `outer`. With several `lanes`, the run is contiguous and at least that long.
+    """
+    return Op.with_tables([_kernel(*dtypes, lanes), *chain(*refs), *run, *rows], [outer])
+
+
+@jit.kernel(2)
+def _kernel(f: Function, source: str, target: str, lanes: int) -> None:
+    record, frame = f.arguments
+    bases, old = resolve(record, frame, 2), _Format.of(source)
+    length, *steps = [record[_RUN + i] for i in range(3)]
+    with f.loop(record[_OUTER], record[_OUTER + 1], 2 * WORD) as outer:
+        starts = [base + outer.index[i] for i, base in enumerate(bases)]
+        with f.loop(0, record[_ROWS]) as row:
+            starts = [start + row.index * record[_ROWS + 1 + i] for i, start in enumerate(starts)]
+            last = length - lanes
+            with f.loop(0, length, lanes) as point:
+                at = f.call("llvm.umin.i64", "i64", point.index, last) if lanes > 1 else point.index
+                vector = f"<{lanes * (1 + (old.kind == 3))} x {old.scalar}>"
+                value = _converted(f, f.load(vector, starts[0] + at * steps[0]), source, target)
+                f.store(value, starts[1] + at * steps[1])
+
+
+def _converted(f: Function, value: Value, source: str, target: str) -> Value:
+    old, new, count = _Format.of(source), _Format.of(target), int(value.type[1:].split()[0])
+
+    def cast(opcode: str, value: Value, scalar: str) -> Value:
+        type = f"<{count} x {scalar}>"
+        return value if value.type == type else f.cast(opcode, value, type)
+
+    def words(constant: int) -> Value:
+        return f.vector("i32", [constant] * count)
+
+    if source == "bfloat16":
+        return cast("zext", value, "i32").op("shl", words(16))
+    if target == "bfloat16":
+        bits = cast("bitcast", value, "i32")
+        even = bits + words(0x7FFF) + bits.op("lshr", words(16)).op("and", words(1))
+        nan = bits.op("and", words(0x7FFFFFFF)).compare("ugt", words(0x7F800000))
+        return cast("trunc", f.select(nan, words(0x7FC00000), even).op("lshr", words(16)), "i16")
+    if source == "bool":
+        value = cast("zext", value.compare("ne", f.vector("i8", [0] * count)), "i8")
+    signed = source.startswith("int")
+    if old.kind >= 2:
+        opcode = "fpext" if new.bits > old.bits else "fptrunc"
+    elif new.kind >= 2:
+        opcode = "sitofp" if signed else "uitofp"
+    else:
+        opcode = "trunc" if new.bits < old.bits else "sext" if signed else "zext"
+    value = cast(opcode, value, new.scalar)
+    if old.kind < new.kind == 3:
+        picks = [i // 2 + i % 2 * count for i in range(2 * count)]
+        value = f.shuffle(value, picks, Value(f, value.type, "zeroinitializer"))
+    return value

@@ -1,0 +1,76 @@
+"""Operands and results that are stored in another dtype, as steps of a program.
+
+A conversion keeps the order of the axes. Like any step it is threaded, and can be fused with its
+neighbour, so that the converted tensor exists only block by block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from strided_einsum_kernels.cpu.convert import convert
+from strided_einsum_kernels.cpu.ops import Op, Ref
+
+from ...job import ITEM_BYTES, Job
+from ...planning.axes import Axis, dense_strides, extent, fuse, offsets
+from ...planning.lowering import label_strides
+from ...program import Program, Step, View
+from .blocks import Machine, grow, vector_width
+
+
+def with_conversions(job: Job, lower: Callable[[Job], Program]) -> Program:
+    """The program that `lower` gives for the converted tensors, with the steps that convert."""
+    network, count = job.tree.network, len(job.strides)
+    sizes, strides, sources = network.sizes, list(job.strides), {}
+    for i in job.stored.keys() - {count}:
+        term = network.inputs[i]
+        # Only a diagonal's own elements are converted, and a broadcast's only once.
+        sources[i] = {c: s for c, s in label_strides(term, strides[i], sizes).items() if s}
+        dense = _dense_like(sources[i], sizes)
+        strides[i] = tuple([dense.pop(c, 0) for c in term])
+    program = lower(replace(job, strides=tuple(strides)))
+    steps, intermediates = [], dict(program.intermediates)
+
+    def between(stored: Mapping[int, int]) -> View:
+        view = View(count + 1 + len(intermediates), _dense_like(stored, sizes))
+        intermediates[view.buffer] = view.size(sizes)
+        return view
+
+    def read(view: View) -> View:
+        if view.buffer not in sources:
+            return view
+        target = between(sources[view.buffer])
+        steps.append(Step((View(view.buffer, sources[view.buffer]),), target))
+        return View(target.buffer, view.strides)
+
+    for step in program.steps:
+        steps.append(replace(step, inputs=tuple(map(read, step.inputs))))
+    if count in job.stored:
+        result = steps[-1].target
+        steps[-1] = replace(steps[-1], target=between(result.strides))
+        steps.append(Step((steps[-1].target,), result))
+    return replace(program, steps=tuple(steps), intermediates=intermediates)
+
+
+def _dense_like(strides: Mapping[int, int], sizes: Sequence[int]) -> dict[int, int]:
+    return dense_strides(sorted(strides, key=lambda c: abs(strides[c])), sizes)
+
+
+def conversion(
+    machine: Machine, axes: Sequence[Axis], dtypes: tuple[str, str], refs: list[Ref], threads: int
+) -> Op:
+    """Convert from `refs[0]` to `refs[1]`. Axes are `(extent, source stride, target stride)`."""
+    axes, items = fuse(axes, 2), [ITEM_BYTES[dtype] for dtype in dtypes]
+    chunks, size = [1] * len(axes), extent(axes)
+    limit = min(machine.block // 2, max(size // (2 * threads), 1) if threads > 1 else size)
+    extents, distances = [axis[0] for axis in axes], [abs(axis[2]) for axis in axes]
+    grow(chunks, range(len(axes)), extents, distances, limit, [1] * len(axes))
+
+    def body(block: list[Axis], at: list[Ref]) -> Op:
+        scaled = [(n, source * items[0], target * items[1]) for n, source, target in block]
+        run, rows, *outer = *fuse(scaled, 2), (1, 0, 0), (1, 0, 0)
+        widest = machine.vector_bytes // max(items) if [*run[1:]] == items else 1
+        return convert(dtypes, vector_width(run[0], widest), at, run, rows, offsets(outer, 2))
+
+    return machine.loop(axes, chunks, refs, body, threads, items=items)

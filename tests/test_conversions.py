@@ -1,0 +1,58 @@
+"""Operands and results of another dtype, which the CPU kernels convert as they go."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import strided_einsum as se
+
+DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
+
+
+def any_values(dtype, count=4099):
+    values = np.frombuffer(np.random.default_rng(0).bytes(count * 16), dtype, count)
+    return values if values.dtype != bool else values.view("u1") % 3 == 0
+
+
+@pytest.mark.parametrize("source", DTYPES)
+def test_every_cast_gives_numpys_values(source):
+    for target, step in itertools.product(DTYPES, (1, -3)):
+        if target != source and np.can_cast(source, target, "same_kind"):
+            a = any_values(source)[::step]
+            with np.errstate(all="ignore"):
+                got = se.einsum("a->a", a, dtype=target, casting="same_kind", engine="compiled")
+                np.testing.assert_array_equal(got, a.astype(target), f"to {target}", strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_read_exactly_and_rounded_to_even(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    factors = torch.tensor([1, 1.5, 3, 1e-3, 129], dtype=dtype)
+    want = torch.outer(every.float(), factors.float()).to(dtype)
+    got = se.einsum("a,b->ab", every, factors)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_converted_operand_is_never_stored_whole():
+    a, b = np.arange(6e6, dtype="f4").reshape(3000, 2000) % 7, np.arange(2000.0)
+    plan = se.plan("ab,b->a", a, b)
+    assert np.array_equal(plan(a, b), a @ b)
+    assert plan.info.peak_bytes < a.nbytes / 4
+
+
+def test_only_the_diagonal_and_one_copy_of_a_broadcast_are_converted():
+    a = np.arange(4e6, dtype="f4").reshape(2000, 2000)
+    wide = np.broadcast_to(a[0], (3000, 2000))
+    plan = se.plan("aa,ba,b->", a, wide, np.ones(3000))
+    assert plan(a, wide, np.ones(3000)) == 3000 * (a.diagonal().astype("f8") @ a[0])
+    assert plan.info.peak_bytes < a.nbytes / 4
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_torch_accumulates_into_wide_unsigned_integers(dtype):
+    a, out = torch.ones(3, 3, dtype=dtype), torch.ones(3, 3, dtype=dtype)
+    se.einsum("ab,bc->ac", a, a, out=out, beta=2)
+    se.einsum("ab,bc->ac", a, out, out=out, beta=1)
+    assert out.tolist() == [[20] * 3] * 3

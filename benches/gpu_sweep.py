@@ -8,20 +8,16 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import multiprocessing
-import os
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
 from strided_einsum.backends.gpu import arrangements, binaries, matrices
 from strided_einsum.backends.gpu.loaded import Loaded
@@ -115,17 +111,11 @@ def nest_of(shape: Shape) -> Nest:
     return Nest([x for x in kept if x[0] > 1], summed, (0, 1, 2), shape.dtype, shape.dtype)
 
 
-def compile_all(schedules: Sequence[Schedule]) -> None:
-    """Fill Triton's disk cache, on every core."""
+def compile_all(schedules: Sequence[Schedule], device: torch.device) -> None:
+    """Compile the kernels of all `schedules` together, which keeps every core busy."""
     variants = {launch.variant for each in schedules for launch in each.launches}
     print(f"Compiling {len(variants)} kernels", flush=True)
-    build = partial(_compile, triton.runtime.driver.active.get_current_target())
-    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(build, variants))
-
-
-def _compile(target: Any, variant: Any) -> None:
-    binaries.compile_variant(variant, target)
+    binaries.binaries(variants, device)
 
 
 class Stopwatch:
@@ -156,8 +146,8 @@ class Stopwatch:
 
 
 def bound_call(each: Schedule, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
-    loaded, addresses = Loaded(each, tensors[0].device, False), [x.data_ptr() for x in tensors]
-    return lambda: loaded.run(list(tensors), list(addresses), False)
+    loaded, addresses = Loaded(each, tensors[0].device), [x.data_ptr() for x in tensors]
+    return lambda: loaded.run(list(tensors), list(addresses))
 
 
 def measure(shape: Shape, sweep: Sweep, device: torch.device, watch: Stopwatch) -> dict[str, Any]:
@@ -225,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     gpu, device = find_gpu(args.device), torch.empty(0, device=args.device).device
     shapes = [x for dtype in args.dtypes for x in draw_shapes(dtype, args.shapes, args.seed)]
     sweeps = [Sweep(gpu, nest_of(shape)) for shape in shapes]
-    compile_all([each for sweep in sweeps for each in sweep.schedules.values()])
+    compile_all([each for sweep in sweeps for each in sweep.schedules.values()], device)
     watch = Stopwatch(device)
     cases = [measure(shape, sweep, device, watch) for shape, sweep in zip(shapes, sweeps)]
     if args.save:

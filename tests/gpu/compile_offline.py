@@ -11,10 +11,10 @@ import sys
 import tempfile
 
 import triton
+from strided_einsum_kernels.gpu.build import WRITE_WORDS, compile_variant
 from triton.backends.compiler import GPUTarget
 
 from strided_einsum.backends import gpu as backend
-from strided_einsum.backends.gpu.binaries import WRITE_WORDS, compile_variant
 from strided_einsum.equation import parse
 from strided_einsum.job import Job
 from strided_einsum.model.gpu.hardware import GPUS

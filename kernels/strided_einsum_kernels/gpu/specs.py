@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -98,3 +99,12 @@ class LoopSpec(Spec):
     unroll: int = 1  # terms of the sum in straight-line code
     loops: bool = False  # whether the sum may have another number of terms than `unroll`
     mixed: bool = False  # steps may have fewer inputs, and may be chained in one program
+
+
+class Variant(NamedTuple):
+    """What tells one binary from another."""
+
+    kernel: str
+    spec: Spec
+    options: tuple[tuple[str, Any], ...]
+    small: tuple[bool, ...] = ()  # for each pointer, whether all its offsets are under 2 GiB

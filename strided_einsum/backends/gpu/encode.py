@@ -47,8 +47,8 @@ class PlanWriter:
         return self._append(np.repeat(starts, [chain[0].programs for chain in chains]))
 
     def finish(self, dtype: Any) -> NDArray[Any]:
-        """The plan, padded to whole 64-bit words."""
-        self._append([0] * (2 + self._length % 2))
+        """The plan, which is never empty."""
+        self._append([0])
         return np.concatenate(self._parts, dtype=dtype, casting="unsafe")
 
     def _append(self, entries: ArrayLike) -> int:

@@ -9,116 +9,130 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from strided_einsum_kernels.gpu.build import WORDS, WRITE_WORDS
 
 from ...planning.axes import extent
-from .binaries import WORDS, WRITE_WORDS, launchers
+from .binaries import binaries
+from .driver import Driver, Graph, Node
 from .groups import BATCH, K, M, N
 from .schedule import Launch, Schedule
 from .streams import streams
 
 #: Plans that a caller's graph reads. It may be replayed at any time, so they are never freed.
-_CAPTURED: set[Any] = set()
+_CAPTURED: set[torch.Tensor] = set()
 
-
-#: One launch outside a graph, given the tensors, their addresses and the stream.
+#: Puts work on a stream, given the tensors, their addresses and the stream.
 _Call = Callable[[list[torch.Tensor], list[int], int], None]
+
+
+class _Session:
+    """What a schedule keeps for one stream: its calls, and the table of addresses they read."""
+
+    def __init__(self, calls: list[_Call], table: torch.Tensor | None) -> None:
+        self.calls, self.table = calls, table
+        self.addresses: list[int] = []
+        self.lock = threading.Lock()
 
 
 class Loaded:
     """A schedule whose plan and kernels are on the device."""
 
-    def __init__(self, schedule: Schedule, device: torch.device, capturing: bool) -> None:
-        self._device, self._streams = device, streams(device)
-        self._schedule, self._arena_bytes = schedule, schedule.arena_bytes
-        launches = schedule.launches
-        self._indirect = any(launch.variant.spec.indirect for launch in launches)
-        variants: list[Any] = [x.variant for x in launches if x.variant.kernel != "vendor"]
-        self._launchers = launchers(
-            variants + [WRITE_WORDS] * (self._indirect or capturing), device
-        )
-        if capturing:  # which allows no copy from the host
-            words = schedule.plan.view(np.int64).tolist()
-            self._plan = self._new_table(len(words))
-            self._write(self._plan.data_ptr(), words, [], self._streams.current(), settle=True)
-        else:
-            self._plan = torch.from_numpy(schedule.plan).to(device)
-        self._parts: list[list[Any]] = [
-            list(group) if indirect else [self._direct(launch) for launch in group]
-            for indirect, group in itertools.groupby(launches, lambda x: x.variant.spec.indirect)
-        ]
+    def __init__(self, schedule: Schedule, device: torch.device) -> None:
+        self._schedule, self._streams = schedule, streams(device)
+        self._arena = schedule.arena_bytes and ((schedule.arena_bytes,), (1,), torch.uint8)
+        self._indirect = any(launch.variant.spec.indirect for launch in schedule.launches)
+        variants = [x.variant for x in schedule.launches if x.variant.kernel != "vendor"]
+        self._binaries = binaries(variants + [WRITE_WORDS] * self._indirect, device)
+        self._plan = self._streams.upload(schedule.plan)
         self._sessions: dict[int, _Session] = {}
 
-    def run(self, tensors: list[torch.Tensor], addresses: list[int], capturing: bool) -> None:
-        stream = self._streams.current()
-        if self._arena_bytes:
-            tensors.append(torch.empty(self._arena_bytes, dtype=torch.uint8, device=self._device))
-            addresses.append(tensors[-1].data_ptr())
-        session = None if capturing else self._sessions.get(stream)
-        if session is None:
-            session = _Session(self._new_table(len(addresses)) if self._indirect else None)
-            if capturing:
-                _CAPTURED.add(self._plan)
-            else:
-                self._streams.keep_until_done(self._plan)
-                session = self._sessions.setdefault(stream, session)
-        if not self._indirect:
-            for call in self._parts[0]:
+    def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
+        """Launch on the current stream. Both lists have the operands and the result, and grow."""
+        streams = self._streams
+        stream = streams.current()
+        if self._arena:
+            tensors.append(arena := streams.empty(*self._arena))
+            addresses.append(arena.data_ptr())
+        session = self._sessions.get(stream)
+        if session and not self._indirect:
+            for call in session.calls:
                 call(tensors, addresses, stream)
+            if streams.is_capturing():  # asked last, while the device is at work
+                _CAPTURED.add(self._plan)
             return
+        capturing = streams.is_capturing()
+        if capturing:
+            _CAPTURED.add(self._plan)
+            session = self._new_session(capturing)
+        elif session is None:
+            session = self._sessions.setdefault(stream, self._new_session(capturing))
         # Threads that share a stream share its table, so nothing may come between these steps.
         with session.lock:
-            graphs = self._streams.has_graphs and not capturing
-            if addresses != session.addresses:
-                known, session.addresses = session.addresses, []
-                self._write(session.table.data_ptr(), addresses, known, stream, settle=not graphs)
-                session.addresses = addresses
-            for i, part in enumerate(self._parts):
-                if not isinstance(part[0], Launch):
-                    for call in part:
-                        call(tensors, addresses, stream)
-                elif not graphs:
-                    self._launch_all(part, session.table, stream)
-                else:
-                    if i not in session.graphs:
-                        session.graphs[i] = self._streams.capture(
-                            self._launch_all, part, session.table
-                        )
-                    session.graphs[i].replay()
+            if session.table is not None and addresses != session.addresses:
+                self._write(session, addresses, stream, settle=capturing or not streams.driver)
+            for call in session.calls:
+                call(tensors, addresses, stream)
 
-    def _launch_all(self, launches: Sequence[Launch], table: torch.Tensor, stream: int) -> None:
-        plan, buffers = self._plan.data_ptr(), (table.data_ptr(),)
-        for x in launches:
-            self._launchers[x.variant](x.programs, stream, plan, x.start, int(x.mapped), buffers)
+    def _new_session(self, capturing: bool) -> _Session:
+        """A session for the current stream. In a caller's capture it serves one call."""
+        streams, table = self._streams, None
+        if self._indirect:
+            words = self._schedule.arena_slot + WORDS
+            if capturing:
+                table = streams.empty((words,), (1,), torch.int64)
+            else:
+                streams.keep_until_done(table := streams.upload(np.zeros(words, np.int64)))
+        if not capturing:
+            streams.keep_until_done(self._plan)
+        calls: list[_Call] = []
+        by_kind = itertools.groupby(self._schedule.launches, lambda x: x.variant.spec.indirect)
+        for indirect, launches in by_kind:
+            if table is None or not indirect:
+                calls += map(self._direct, launches)
+            elif streams.driver and not capturing:
+                calls.append(self._graph(streams.driver, list(launches), table))
+            else:
+                calls += [self._through(table, launch) for launch in launches]
+        return _Session(calls, table)
 
-    def _new_table(self, words: int) -> torch.Tensor:
-        return torch.empty(words + -words % WORDS, dtype=torch.int64, device=self._device)
+    def _write(self, session: _Session, addresses: list[int], stream: int, settle: bool) -> None:
+        """Bring the session's table up to date, in stream order.
 
-    def _write(
-        self, table: int, words: list[int], known: list[int], stream: int, settle: bool
-    ) -> None:
-        """Bring a table on the device from `known` to `words`, in stream order.
-
-        A kernel may read its plan and addresses before the one ahead of it has ended. With
+        Outside a graph, a kernel may read its addresses before the one ahead of it has ended. With
         `settle` the last write is repeated, so that the one ahead changes nothing.
         """
-        write = self._launchers[WRITE_WORDS]
-        starts = [
-            i for i in range(0, len(words), WORDS) if words[i : i + WORDS] != known[i : i + WORDS]
-        ]
-        for i in starts + starts[-1:] * settle:
-            part = words[i : i + WORDS]
+        assert session.table is not None
+        write, table = self._binaries[WRITE_WORDS].launch, session.table.data_ptr()
+        known, session.addresses = session.addresses, []
+        starts = range(0, len(addresses), WORDS)
+        changed = [i for i in starts if addresses[i : i + WORDS] != known[i : i + WORDS]]
+        for i in changed + changed[-1:] * settle:
+            part = addresses[i : i + WORDS]
             write(1, stream, table + 8 * i, (*part, *[0] * (WORDS - len(part))))
+        session.addresses = addresses
+
+    def _graph(self, driver: Driver, launches: Sequence[Launch], table: torch.Tensor) -> _Call:
+        def node(x: Launch) -> Node:
+            arguments = self._plan.data_ptr(), x.start, x.mapped, table.data_ptr()
+            return Node(self._binaries[x.variant], x.programs, arguments, x.variant.spec.overlapped)
+
+        by_level = itertools.groupby(launches, _LEVEL[0])
+        graph = Graph(driver, [list(map(node, level)) for _, level in by_level])
+        return lambda tensors, addresses, stream: graph.launch(stream)
+
+    def _through(self, table: torch.Tensor, x: Launch) -> _Call:
+        run = self._binaries[x.variant].launch
+        arguments = self._plan.data_ptr(), x.start, int(x.mapped), (table.data_ptr(),)
+        return lambda tensors, addresses, stream: run(x.programs, stream, *arguments)
 
     def _direct(self, launch: Launch) -> _Call:
         if launch.variant.kernel == "vendor":
-            return _vendor_call(
-                launch, getattr(torch, self._schedule.dtype), self._schedule.arena_slot
-            )
-        run, plan = self._launchers[launch.variant], self._plan.data_ptr()
+            dtype = getattr(torch, self._schedule.dtype)
+            return _vendor_call(launch, dtype, self._schedule.arena_slot)
+        run, plan = self._binaries[launch.variant].launch, self._plan.data_ptr()
         programs, start, places = launch.programs, launch.start, launch.places
 
         def call(tensors: list[torch.Tensor], addresses: list[int], stream: int) -> None:
@@ -128,19 +142,7 @@ class Loaded:
         return call
 
 
-class _Session:
-    """What a schedule keeps for one stream: its table of addresses, and graphs that read it."""
-
-    def __init__(self, table: Any) -> None:
-        self.table = table
-        self.addresses: list[int] = []
-        self.graphs: dict[int, Any] = {}
-        self.lock = threading.Lock()
-
-    def __del__(self, capturing: Any = torch.cuda.is_current_stream_capturing) -> None:
-        # The garbage collector may run inside a caller's capture, which freeing a graph would end.
-        if self.graphs and capturing():
-            _CAPTURED.update(self.graphs.values())
+_LEVEL = [id]
 
 
 def _vendor_call(launch: Launch, dtype: torch.dtype, arena: int) -> _Call:

@@ -30,8 +30,8 @@ class GpuRunner:
     def __init__(self, program: Program, job: Job, gpu: Gpu) -> None:
         self._job, self._gpu = job, gpu
         self._program, self._steps = program, fuse_products(program, fuse_gemms=job.gemm == "auto")
-        self._device, self._dtype = torch.device(job.device), getattr(torch, job.dtype)
-        self._shape = job.tree.network.result_shape
+        self._device, shape = torch.device(job.device), job.tree.network.result_shape
+        self._result = tuple(shape), tuple(program.result_strides), getattr(torch, job.dtype)
         self._streams = streams(self._device)
         self._may_round = job.dtype in ("float32", "complex64")
         self._schedules: dict[tuple[bool, bool], Schedule] = {}
@@ -63,22 +63,18 @@ class GpuRunner:
 
     def __call__(self, operands: Sequence[torch.Tensor], out: Any = None) -> torch.Tensor:
         streams = self._streams
-        if not streams.is_current():
+        if not (streams.is_only or streams.is_current()):
             with streams.made_current():
                 return self(operands, out)
         if out is None:
-            strides = self._program.result_strides
-            out = torch.empty_strided(self._shape, strides, dtype=self._dtype, device=self._device)
+            out = streams.empty(*self._result)
         tensors = [*operands, out]
         addresses = list(map(_address, tensors))
         if 0 in addresses:  # a kernel that read it would take the whole context down
             raise RuntimeError(f"tensor {addresses.index(0)} has no memory: its storage was freed")
         key = not reduce(or_, addresses) & 15, self._may_round and streams.allows_tf32()
-        capturing = streams.is_capturing()
         loaded = self._loaded.get(key)
         if loaded is None:
-            loaded = Loaded(self.schedule(*key), self._device, capturing)
-            if not capturing:  # a plan written during a capture exists only in its replays
-                self._loaded[key] = loaded
-        loaded.run(tensors, addresses, capturing)
+            loaded = self._loaded.setdefault(key, Loaded(self.schedule(*key), self._device))
+        loaded.run(tensors, addresses)
         return out

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import triton.language as tl
 from numpy.typing import NDArray
-from strided_einsum_kernels.gpu.specs import Spec
+from strided_einsum_kernels.gpu.specs import Variant
 
 from ...planning.arena import Lifetime, place
 from ...planning.axes import extent
@@ -32,15 +32,6 @@ _OVERLAP_SECONDS = 7e-6
 _NARROW = (1 << 31) - (1 << 22)
 
 
-class Variant(NamedTuple):
-    """What tells one binary from another."""
-
-    kernel: str
-    spec: Spec
-    options: tuple[tuple[str, Any], ...]
-    small: tuple[bool, ...] = ()  # for each pointer, whether all its offsets are under 2 GiB
-
-
 @dataclass(frozen=True)
 class Launch:
     """One kernel launch. An indirect one finds its buffers in the table of addresses."""
@@ -51,6 +42,7 @@ class Launch:
     mapped: bool
     places: tuple[Place, ...]
     tasks: tuple[Task, ...]
+    level: int  # launches of one level are independent
 
 
 @dataclass(frozen=True)
@@ -72,7 +64,7 @@ def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule
     wide = arena_bytes >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
     writer = PlanWriter(places)
     launches = []
-    for level in levels:
+    for time, level in enumerate(levels):
         shared: dict[Any, list[list[Task]]] = {}
         for i, chain in enumerate(level):
             variant = _variant(setting, chain[0], indirect, wide)
@@ -82,7 +74,7 @@ def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule
             programs = sum([chain[0].programs for chain in chains])
             members = tuple([task for chain in chains for task in chain])
             where = tuple([places[buffer] for buffer in members[0].buffers])
-            launches.append(Launch(variant, programs, start, len(chains) > 1, where, members))
+            launches.append(Launch(variant, programs, start, len(chains) > 1, where, members, time))
     plan = writer.finish(np.int64 if wide else np.int32)
     return Schedule(tuple(launches), plan, setting.dtype, operands + 1, arena_bytes)
 

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
+from numpy.typing import NDArray
 
-_CAPTURE_LOCK = threading.Lock()
+from .driver import Driver, driver
+
+_C: Any = torch._C
 
 
 class Streams:
     """The streams of a device without graphs. `current` gives the raw handle."""
 
-    has_graphs = False
+    #: Builds graphs, where the platform has them.
+    driver: Driver | None = None
 
     def __init__(self, device: torch.device) -> None:
-        self._module = torch.get_device_module(device)
+        self._device, self._module = device, torch.get_device_module(device)
         self._index = self._module.current_device() if device.index is None else device.index
         self.current = partial(triton.runtime.driver.active.get_current_stream, self._index)
+        self.is_only = self._module.device_count() == 1
+        #: `empty(shape, strides, dtype)` on the current device: the short cut that Inductor takes.
+        self.empty: Callable[..., torch.Tensor] = getattr(
+            _C._dynamo.guards, f"_empty_strided_{device.type}"
+        )
 
     def is_current(self) -> bool:
         return bool(self._module.current_device() == self._index)
@@ -35,42 +44,49 @@ class Streams:
     def allows_tf32(self) -> bool:
         return torch.get_float32_matmul_precision() != "highest"
 
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """A copy on the device that any stream may read at once, and that may outlive the call."""
+        return torch.from_numpy(array).to(self._device)
+
     def keep_until_done(self, tensor: torch.Tensor) -> None:
         """Once `tensor` is freed, its memory waits for the work then on the current stream."""
         tensor.record_stream(self._module.current_stream())
 
-    def capture(self, launch: Callable[..., None], *arguments: Any) -> Any:
-        """A graph of `launch(*arguments, stream)`, which must only launch kernels."""
-        # A graph started in inference mode would leave torch's generator unable to start another.
-        with _CAPTURE_LOCK, torch.inference_mode(False):
-            graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(priority=-1)
-            with torch.cuda.stream(side):
-                graph.capture_begin(capture_error_mode="relaxed")
-                try:
-                    launch(*arguments, side.cuda_stream)
-                finally:
-                    graph.capture_end()
-        return graph
-
 
 class CudaStreams(Streams):
-    has_graphs = True
+    driver: Driver
     is_capturing = staticmethod(torch.cuda.is_current_stream_capturing)
 
-    def allows_tf32(self) -> bool:
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.driver, self._side = driver(), None
         # This follows `set_float32_matmul_precision`, and does not raise where a program has used
-        # the per-backend setting.
-        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+        # the per-backend setting. It is what `torch.backends.cuda.matmul.fp32_precision` reads.
+        self._precision = partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+
+    def allows_tf32(self) -> bool:
+        return bool(self._precision() == "tf32")
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        # The caller's stream may be in a capture, and its thread may allocate from a graph's pool.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._upload_aside, array).result()
+
+    def _upload_aside(self, array: NDArray[Any]) -> torch.Tensor:
+        torch.cuda.set_device(self._index)
+        with self.driver.beside_captures():
+            side = self._side or torch.cuda.ExternalStream(self.driver.new_stream(), self._index)
+            self._side = side
+            with torch.cuda.stream(side):
+                return super().upload(array)
 
 
 class InterpreterStreams(Streams):
     """CPU tensors under `TRITON_INTERPRET=1`, where a launch returns when it is done."""
 
     def __init__(self, device: torch.device) -> None:
-        self.current = partial(int)
-
-    def is_current(self) -> bool:
-        return True
+        self._device, self.is_only, self.current = device, True, partial(int)
+        self.empty = _C._dynamo.guards._empty_strided_cpu
 
     def keep_until_done(self, tensor: torch.Tensor) -> None:
         pass

@@ -1,0 +1,136 @@
+"""Compiles kernel variants for a target, which need not be a card of this machine.
+
+Most of a compile is Triton's Python front end, which threads cannot share. So many variants are
+compiled by worker processes, which run this module and leave their work in Triton's disk cache.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import triton
+from triton.compiler import ASTSource
+
+from . import gemm, loops, plan
+from .specs import Spec, Variant
+
+KERNELS = {"gemm": gemm.gemm, "direct": loops.direct, "reduce": loops.reduce}
+
+#: The variant that stands for `plan.write_words`, and how many 64-bit words one launch carries.
+WRITE_WORDS = Variant("write_words", Spec(tensors=()), (("num_warps", 1),))
+WORDS = 32
+
+#: A worker takes as long to start as threads take for about this many variants.
+_WORTH_WORKERS = 8
+
+_HASHING = threading.Lock()
+
+
+class _NotCachedError(Exception):
+    pass
+
+
+class _CachedSource(ASTSource):
+    """A source that Triton can look up in its disk cache, but not compile."""
+
+    def make_ir(self, *arguments: Any) -> Any:
+        raise _NotCachedError
+
+
+def compile_all(variants: Sequence[Variant], target: Any, cores: int) -> list[Any]:
+    """Triton's compiled kernel for each variant, using up to `cores` at once."""
+    found = {variant: _cached(variant, target) for variant in variants}
+    missing = [variant for variant, kernel in found.items() if kernel is None]
+    # Triton's front end saves and restores the warning filters, which threads would mix up.
+    with warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
+        if len(missing) > _WORTH_WORKERS and (workers := min(cores, len(missing) // 2)) > 1:
+            shares = [missing[i::workers] for i in range(workers)]
+            list(pool.map(partial(_compile_in_worker, target), shares))
+        found.update(zip(missing, pool.map(partial(compile_variant, target=target), missing)))
+    return [found[variant] for variant in variants]
+
+
+def compile_variant(variant: Variant, target: Any, source: Any = ASTSource) -> Any:
+    """Triton's compiled kernel."""
+    _settle_cache_keys()
+    options = {**dict(variant.options), "enable_fp_fusion": True, "sanitize_overflow": False}
+    if variant.spec.overlapped:
+        options["launch_pdl"] = True
+    return triton.compile(source(*_specialized(variant)), target=target, options=options)
+
+
+def _specialized(variant: Variant) -> tuple[Any, ...]:
+    """A variant's function, signature, constants and facts about its arguments."""
+    if variant == WRITE_WORDS:
+        words = {"target": "*i64", "words": ("i64",) * WORDS, "COUNT": "constexpr"}
+        return plan.write_words, words, {"COUNT": WORDS}
+    spec = variant.spec
+    attributes: dict[tuple[int, ...], list[list[Any]]] = {}
+    if spec.indirect:
+        pointers = ["*i64"]
+    else:
+        pointers = [_pointer_to(x.element.stored) for x in spec.tensors]
+        for i, tensor in enumerate(spec.tensors):
+            attributes[3, i] = [["tt.divisibility", 16]] if tensor.vector > 1 else []
+            if variant.small and variant.small[i]:
+                attributes[3, i].append(["tt.pointer_range", 32])
+    signature = {
+        "plan": _pointer_to(spec.index),
+        "start": "i32",
+        "mapped": "i32",
+        "buffers": tuple(pointers),
+        "S": "constexpr",
+    }
+    return KERNELS[variant.kernel], signature, {"S": spec}, attributes
+
+
+def _pointer_to(dtype: Any) -> str:
+    return "*" + str(dtype.name).replace("int", "i")
+
+
+def _settle_cache_keys() -> None:
+    """Hash the kernels in one order, whichever thread comes first.
+
+    A kernel's key in Triton 3.6 depends on which of its callees were hashed before it, so another
+    order would miss the disk cache.
+    """
+    with _HASHING:
+        for kernel in (*KERNELS.values(), plan.write_words):
+            _ = kernel.cache_key
+
+
+def _cached(variant: Variant, target: Any) -> Any:
+    try:
+        return compile_variant(variant, target, _CachedSource)
+    except _NotCachedError:
+        return None
+
+
+def _compile_in_worker(target: Any, variants: Sequence[Variant]) -> None:
+    """A worker's errors are not reported: the caller meets them when it compiles what is left."""
+    subprocess.run(
+        [sys.executable, "-m", __name__],
+        input=pickle.dumps((target, variants)),
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        capture_output=True,
+        check=False,
+    )
+
+
+def _work() -> None:
+    target, variants = pickle.load(sys.stdin.buffer)
+    for variant in variants:
+        compile_variant(variant, target)
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,7 +1,9 @@
 """What only a card can show: streams, threads, graphs, precision and sizes, through `einsum`."""
 
+import gc
 import math
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,6 +93,58 @@ def test_inside_a_callers_graph(count, warm):
         arguments[0] *= 2
         graph.replay()
         assert error(got, factor * want) < 1e-4
+
+
+def test_first_calls_disturb_no_other_thread():
+    chains, done = [chain(12, 0, side) for side in range(3, 43)], threading.Event()
+    module.synchronize()
+
+    def bystander():
+        while not done.is_set():
+            torch.rand(100, device=DEVICE)
+            module.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(bystander)
+        try:
+            errors = [error(se.einsum(*arguments), want) for arguments, want in chains]
+        finally:
+            done.set()
+        other.result()
+    assert max(errors) < 1e-4
+
+
+@jobs
+def test_a_new_threads_first_use_of_the_device(count):
+    arguments, want = chain(count, 0)
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as pool:
+            assert error(pool.submit(se.einsum, *arguments).result(), want) < 1e-4
+
+
+@cuda_only
+def test_plans_made_in_a_capture_outlive_it():
+    """Also while it lasts, other plans and their graphs may be dropped."""
+    (old, _), (arguments, want) = chain(12, 0, 51), chain(12, 0, 52)
+    se.einsum(*old)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        se.release_memory()
+        gc.collect()
+        se.einsum(*arguments)
+    assert error(se.einsum(*arguments), want) < 1e-4  # though that graph never ran
+
+
+@cuda_only
+@cases("equation", ["ab,bc->ac", "ab,bc,cd,de,ef,fg->ag"])
+@pytest.mark.filterwarnings("ignore")
+def test_inside_the_graphs_of_torch_compile(equation):
+    def contract(*operands):
+        return se.einsum(equation, *operands)
+
+    compiled = torch.compile(contract, backend="cudagraphs", fullgraph=True)
+    for _ in range(4):
+        operands = [torch.randn(53, 53, device=DEVICE) for _ in equation.split(",")]
+        assert error(compiled(*operands), torch.einsum(equation, *operands)) < 1e-4
 
 
 @cuda_only

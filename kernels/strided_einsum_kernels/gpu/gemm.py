@@ -13,8 +13,10 @@ import triton
 import triton.language as tl
 
 from .plan import (
-    BATCH,
+    BAND,
     FOLD,
+    FOLDS,
+    LAST_HEIGHT,
     SLICE_BLOCKS,
     SLICE_STRIDE,
     SPLITS,
@@ -22,17 +24,19 @@ from .plan import (
     K,
     M,
     N,
+    advance,
     await_inputs,
+    divide,
     entry,
     extent,
-    find_buffer,
+    find_matrix,
     find_record,
-    grid,
     inside,
     load,
     locate,
     look_up,
     store,
+    tile_of,
 )
 
 A = tl.constexpr(0)
@@ -46,18 +50,16 @@ def gemm(plan, start, mapped, buffers, S: tl.constexpr):
     record, program = find_record(plan, start, mapped, S)
     if S.dies > 1 and not S.indirect:
         program = _keep_neighbours_on_one_die(program, S.dies)
-    workers = tl.load(record + WORKERS)
-    splits = tl.load(record + SPLITS)
-    split = program // workers % splits
-    batch = program // workers // splits
+    rest, worker = divide(program, record + WORKERS, S)
+    batch, split = divide(rest, record + SPLITS, S)
     blocks = tl.load(record + SLICE_BLOCKS)
     first_k = split * blocks * S.block_k
     blocks = tl.minimum(blocks, tl.cdiv(extent(record, K) - first_k, S.block_k))
 
-    a = _matrix(plan, record, buffers, batch, A, S)
-    b = _matrix(plan, record, buffers, batch, B, S)
-    c = _matrix(plan, record, buffers, batch, C, S)
-    c = _advance(c, split * tl.load(record + SLICE_STRIDE) * S.tensors[C].vector, S)
+    a = find_matrix(plan, record, buffers, batch, A, S)
+    b = find_matrix(plan, record, buffers, batch, B, S)
+    c = find_matrix(plan, record, buffers, batch, C, S)
+    c = advance(c, split * tl.load(record + SLICE_STRIDE) * S.tensors[C].vector, S)
     if S.persistent or S.tensors[A].described:
         await_inputs(S)
     a_from = _describe(a, record, A, M, S.block_m, K, S.block_k, S)
@@ -65,14 +67,13 @@ def gemm(plan, start, mapped, buffers, S: tl.constexpr):
     c_to = _describe(c, record, C, M, S.block_m, N, S.block_n, S)
     tiles_m = tl.cdiv(extent(record, M), S.block_m // S.fold)
     if S.fold > 1:
-        tiles_m *= tl.cdiv(extent(record, FOLD), S.fold)
-    tiles_n = tl.cdiv(extent(record, N), S.block_n)
+        tiles_m *= tl.load(record + FOLDS)
     if S.persistent:
-        for tile in tl.range(program % workers, tiles_m * tiles_n, workers, flatten=True):
-            _tile(plan, record, a_from, b_from, c_to, tile, tiles_m, tiles_n, first_k, blocks, S)
+        tiles = tiles_m * (tl.load(record + BAND) // S.group_m)
+        for tile in tl.range(worker, tiles, tl.load(record + WORKERS), flatten=True):
+            _tile(plan, record, a_from, b_from, c_to, tile, tiles_m, first_k, blocks, S)
     else:
-        tile = program % workers
-        _tile(plan, record, a_from, b_from, c_to, tile, tiles_m, tiles_n, first_k, blocks, S)
+        _tile(plan, record, a_from, b_from, c_to, worker, tiles_m, first_k, blocks, S)
 
 
 @triton.jit
@@ -81,18 +82,6 @@ def _keep_neighbours_on_one_die(program, DIES: tl.constexpr):
     programs = tl.num_programs(0)
     die = program % DIES
     return die * (programs // DIES) + tl.minimum(die, programs % DIES) + program // DIES
-
-
-@triton.jit
-def _advance(pointer, offset, S: tl.constexpr):
-    return pointer + offset * S.source.words
-
-
-@triton.jit
-def _matrix(plan, record, buffers, batch, TENSOR: tl.constexpr, S: tl.constexpr):
-    pointer = find_buffer(record, buffers, TENSOR, S)
-    offset, _ = locate(plan, record, batch, batch * 0, TENSOR, BATCH, S)
-    return _advance(pointer, offset, S)
 
 
 @triton.jit
@@ -123,24 +112,27 @@ def _describe(
 
 
 @triton.jit
-def _tile(plan, record, a, b, c, tile, tiles_m, tiles_n, first_k, blocks, S: tl.constexpr):
-    # Programs that run together cover a block of tiles, which shares rows and columns in L2.
-    first_row = tile // (S.group_m * tiles_n) * S.group_m
-    height = tl.minimum(tiles_m - first_row, S.group_m)
-    tile_m = first_row + tile % (S.group_m * tiles_n) % height
-    first_n = tile % (S.group_m * tiles_n) // height * S.block_n
+def _tile(plan, record, a, b, c, tile, tiles_m, first_k, blocks, S: tl.constexpr):
+    # Programs that run together cover a band of tiles, which shares rows and columns in L2.
+    band, place = divide(tile, record + BAND, S)
+    tile_n, row = divide(place, record + LAST_HEIGHT, S)
+    whole = (band + 1) * S.group_m <= tiles_m
+    tile_m = band * S.group_m + tl.where(whole, place % S.group_m, row)
+    first_n = tl.where(whole, place // S.group_m, tile_n) * (S.block_n + S.extra_n)
     if S.tensors[A].described:
         real = _sum_described(a, b, tile_m * S.block_m, first_n, first_k, blocks, S)
         imag = real
     else:
-        real, imag = _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S)
+        real, imag, extra = _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S)
     _write(plan, record, c, tile_m, first_n, real, imag, S)
+    if S.extra_n:
+        _write(plan, record, c, tile_m, first_n + S.block_n, extra, extra, S)
 
 
 @triton.jit
 def _sum_described(a, b, first_m, first_n, first_k, blocks, S: tl.constexpr):
     first_m, first_n = first_m.to(tl.int32), first_n.to(tl.int32)
-    total = _zeros(S)
+    total = _zeros(S.block_n, S)
     for block in range(blocks):
         k = (first_k + block * S.block_k).to(tl.int32)
         x = a.load([first_m, k]) if S.tensors[A].fast == K else a.load([k, first_m]).T
@@ -151,11 +143,14 @@ def _sum_described(a, b, first_m, first_n, first_k, blocks, S: tl.constexpr):
 
 @triton.jit
 def _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S: tl.constexpr):
-    rows, has_rows = _rows(plan, record, tile_m, A, S)
-    columns, has_columns = locate(plan, record, first_n, tl.arange(0, S.block_n), B, N, S)
+    """The real and imaginary parts of a tile, and its extra columns."""
+    rows, _ = _rows(plan, record, tile_m, A, S)
+    columns = locate(plan, record, first_n, tl.arange(0, S.block_n), B, N, S)
+    if S.extra_n:
+        more = locate(plan, record, first_n + S.block_n, tl.arange(0, S.extra_n), B, N, S)
     lanes = tl.arange(0, S.block_k)
-    a_k, _ = locate(plan, record, first_k, lanes, A, K, S)
-    b_k, _ = locate(plan, record, first_k, lanes, B, K, S)
+    a_k = locate(plan, record, first_k, lanes, A, K, S)
+    b_k = locate(plan, record, first_k, lanes, B, K, S)
     a_step = _step(record, A, S)
     b_step = _step(record, B, S)
     a_list = plan + entry(record, A, K)
@@ -163,20 +158,23 @@ def _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S: tl.constexpr):
     depth = extent(record, K)
     if not S.persistent:
         await_inputs(S)
-    real = _zeros(S)
-    imag = _zeros(S)
-    for block in range(blocks):
+    real = _zeros(S.block_n, S)
+    imag = real
+    extra = _zeros(S.extra_n if S.extra_n else 1, S)
+    for block in range(blocks if S.loops else 1):
         k = first_k + block * S.block_k
-        x, x_imag = _block(a, block * a_step, rows, has_rows, a_k, k, depth, A, S)
-        y, y_imag = _block(b, block * b_step, columns, has_columns, b_k, k, depth, B, S)
+        x, x_imag = _block(a, block * a_step, rows, a_k, depth - k, A, S)
+        y, y_imag = _block(b, block * b_step, columns, b_k, depth - k, B, S)
         real = _dot(x, y, real, S)
         if S.source.is_complex:
             imag = _dot(x, y_imag, imag, S)
             real = _dot(x_imag, -y_imag, real, S)
             imag = _dot(x_imag, y, imag, S)
+        if S.extra_n:
+            extra = _dot(x, _block(b, block * b_step, more, b_k, depth - k, B, S)[0], extra, S)
         a_k = _next_offsets(plan, record, a_list, a_k, k + S.block_k, A, S)
         b_k = _next_offsets(plan, record, b_list, b_k, k + S.block_k, B, S)
-    return real, imag
+    return real, imag, extra
 
 
 @triton.jit
@@ -187,7 +185,7 @@ def _next_offsets(plan, record, entries, offsets, k, TENSOR: tl.constexpr, S: tl
     if S.tensors[TENSOR].modes[K] == "list":
         offsets = look_up(entries, k, lanes, VECTOR, VECTOR if S.tensors[TENSOR].fast == K else 1)
     elif S.tensors[TENSOR].modes[K] == "table":
-        offsets = locate(plan, record, k, lanes, TENSOR, K, S)[0]
+        offsets = locate(plan, record, k, lanes, TENSOR, K, S)
     return offsets
 
 
@@ -202,42 +200,43 @@ def _step(record, TENSOR: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def _rows(plan, record, tile_m, TENSOR: tl.constexpr, S: tl.constexpr):
-    """The offsets of a tile's rows in A or C, in the order that suits that tensor."""
+    """The offsets of a tile's rows in A or C, in that tensor's order, and which rows exist."""
     lanes = tl.arange(0, S.block_m)
     if S.fold == 1:
-        return locate(plan, record, tile_m * S.block_m, lanes, TENSOR, M, S)
+        first = tile_m * S.block_m
+        rows = locate(plan, record, first, lanes, TENSOR, M, S)
+        return rows, inside(record, first, lanes, TENSOR, M, S)
     else:
         REST: tl.constexpr = S.block_m // S.fold
-        folds = tl.cdiv(extent(record, FOLD), S.fold)
+        rest, fold = divide(tile_m, record + FOLDS, S)
         fold_lanes = lanes % S.fold if TENSOR == A else lanes // REST
         rest_lanes = lanes // S.fold if TENSOR == A else lanes % REST
-        x, has_x = locate(plan, record, tile_m % folds * S.fold, fold_lanes, TENSOR, FOLD, S)
-        y, has_y = locate(plan, record, tile_m // folds * REST, rest_lanes, TENSOR, M, S)
+        rows = locate(plan, record, fold * S.fold, fold_lanes, TENSOR, FOLD, S)
+        rows += locate(plan, record, rest * REST, rest_lanes, TENSOR, M, S)
+        exist = inside(record, fold * S.fold, fold_lanes, TENSOR, FOLD, S)
+        exist &= inside(record, rest * REST, rest_lanes, TENSOR, M, S)
         RUN: tl.constexpr = S.tensors[TENSOR].vector
         # The compiler loses sight of the runs in these divisions.
-        rows = tl.max_contiguous(tl.multiple_of(x + y, RUN), RUN)
-        return rows, tl.max_constancy(has_x & has_y, RUN)
+        return tl.max_contiguous(tl.multiple_of(rows, RUN), RUN), tl.max_constancy(exist, RUN)
 
 
 @triton.jit
-def _block(
-    pointer, shift, outer, has_outer, inner, k, depth, TENSOR: tl.constexpr, S: tl.constexpr
-):
-    """A block of A as [m, k] or of B as [k, n]."""
+def _block(pointer, shift, outer, inner, left, TENSOR: tl.constexpr, S: tl.constexpr):
+    """A block of A as [m, k] or of B as [k, n], with zeros after the first `left` along K."""
     K_FAST: tl.constexpr = S.tensors[TENSOR].fast == K
-    has_inner = inside(k, tl.arange(0, S.block_k), depth, S.tensors[TENSOR].vector if K_FAST else 1)
-    if TENSOR == A:
-        offsets, mask = grid(outer, has_outer, inner, has_inner)
-    else:
-        offsets, mask = grid(inner, has_inner, outer, has_outer)
     AXIS: tl.constexpr = 1 if K_FAST == (TENSOR == A) else 0
-    return load(_advance(pointer, shift, S), offsets, mask, TENSOR, AXIS, S)
+    RUN: tl.constexpr = S.tensors[TENSOR].vector if K_FAST else 1
+    exists = tl.arange(0, S.block_k) // RUN * RUN < left
+    pointer = advance(pointer, shift, S)
+    if TENSOR == A:
+        return load(tile_of(pointer, outer, inner, A, AXIS, S), exists[None, :], S)
+    else:
+        return load(tile_of(pointer, inner, outer, B, AXIS, S), exists[:, None], S)
 
 
 @triton.jit
-def _zeros(S: tl.constexpr):
+def _zeros(COLUMNS: tl.constexpr, S: tl.constexpr):
     ROWS: tl.constexpr = S.block_m
-    COLUMNS: tl.constexpr = S.block_n
     return tl.zeros((ROWS, COLUMNS), tl.float64 if S.math == "float64" else S.source.summed)
 
 
@@ -260,10 +259,11 @@ def _write(plan, record, c, tile_m, first_n, real, imag, S: tl.constexpr):
             c.store([first_n.to(tl.int32), (tile_m * S.block_m).to(tl.int32)], real.T)
     else:
         rows, has_rows = _rows(plan, record, tile_m, C, S)
-        columns, has_columns = locate(plan, record, first_n, tl.arange(0, S.block_n), C, N, S)
-        offsets, mask = grid(rows, has_rows, columns, has_columns)
+        lanes = tl.arange(0, real.shape[1])
         AXIS: tl.constexpr = 1 if S.tensors[C].fast == N else 0
-        store(c, offsets, mask, _unfold(real, S), _unfold(imag, S), C, AXIS, S)
+        pointers = tile_of(c, rows, locate(plan, record, first_n, lanes, C, N, S), C, AXIS, S)
+        mask = has_rows[:, None] & inside(record, first_n, lanes, C, N, S)[None, :]
+        store(pointers, mask, _unfold(real, S), _unfold(imag, S), AXIS, S)
 
 
 @triton.jit
@@ -272,5 +272,5 @@ def _unfold(tile, S: tl.constexpr):
     if S.fold == 1:
         return tile
     else:
-        parts = tl.reshape(tile, S.block_m // S.fold, S.fold, S.block_n)
-        return tl.reshape(tl.permute(parts, (1, 0, 2)), S.block_m, S.block_n)
+        parts = tl.reshape(tile, S.block_m // S.fold, S.fold, tile.shape[1])
+        return tl.reshape(tl.permute(parts, (1, 0, 2)), S.block_m, tile.shape[1])

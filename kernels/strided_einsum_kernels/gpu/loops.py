@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .plan import (
+    BAND,
     CHAIN,
     HEADER,
     INPUTS,
@@ -18,15 +19,19 @@ from .plan import (
     K,
     M,
     N,
+    advance,
     await_inputs,
+    divide,
     entry,
     extent,
     find_buffer,
+    find_matrix,
     find_record,
-    grid,
+    inside,
     load,
     locate,
     store,
+    tile_of,
 )
 
 
@@ -36,7 +41,7 @@ def direct(plan, start, mapped, buffers, S: tl.constexpr):
 
     With `block_n > 1` they are indexed by the N group too. An input that runs fastest along N is
     then read in its own order and transposed on chip: with one input, that is the permutation
-    copy. K has a list.
+    copy. K has a list. With `batched`, the BATCH group has the axes outside all tiles.
     """
     plan = plan.to(tl.pointer_type(S.index))
     record, program = find_record(plan, start, mapped, S)
@@ -52,20 +57,19 @@ def direct(plan, start, mapped, buffers, S: tl.constexpr):
 
 @triton.jit
 def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
-    first_m = tile * S.block_m
-    first_n = tile * 0
+    batch = tile * 0
+    tile_n = tile * 0
+    if S.batched:
+        batch, tile = divide(tile, record + WORKERS, S)
     if S.block_n > 1:
-        tiles_n = tl.cdiv(extent(record, N), S.block_n)
-        first_m = tile // tiles_n * S.block_m
-        first_n = tile % tiles_n * S.block_n
+        tile, tile_n = divide(tile, record + BAND, S)
+    first_m, first_n = tile * S.block_m, tile_n * S.block_n
     inputs = ()
     for i in tl.static_range(tl.constexpr(S.inputs)):
-        offsets, mask = _offsets(plan, record, first_m, first_n, i, S)
-        pointer = find_buffer(record, buffers, i, S)
-        inputs = inputs + (pointer, offsets, mask, plan + entry(record, i, K))
-    target = find_buffer(record, buffers, S.inputs, S)
+        inputs += _place(plan, record, buffers, batch, first_m, first_n, i, S)
+        inputs += (plan + entry(record, i, K),)
     if S.block_n == 1:
-        target_offsets, target_mask = _offsets(plan, record, first_m, first_n, S.inputs, S)
+        target, rows, columns = _place(plan, record, buffers, batch, first_m, first_n, S.inputs, S)
     count = tl.load(record + INPUTS)
     depth = extent(record, K)
     await_inputs(S)
@@ -75,9 +79,30 @@ def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
             more_real, more_imag = _terms(inputs, count, k, depth, S)
             real += more_real
             imag += more_imag
-    if S.block_n > 1:  # a large tile has no registers to keep these in
-        target_offsets, target_mask = _offsets(plan, record, first_m, first_n, S.inputs, S)
-    store(target, target_offsets, target_mask, real, imag, S.inputs, 1, S)
+    mask = inside(record, first_m, tl.arange(0, S.block_m), S.inputs, M, S)
+    if S.block_n > 1:  # a large tile has no registers to keep its target's offsets in
+        target, rows, columns = _place(plan, record, buffers, batch, first_m, first_n, S.inputs, S)
+        mask &= inside(record, first_n, tl.arange(0, S.block_n), S.inputs, N, S)[:, None]
+    store(_pointers(target, rows, columns, S.inputs, S), mask, real, imag, 1, S)
+
+
+@triton.jit
+def _place(plan, record, buffers, batch, first_m, first_n, TENSOR: tl.constexpr, S: tl.constexpr):
+    """A tensor's pointer, and a tile's offsets from there along N and along M."""
+    if S.batched:
+        pointer = find_matrix(plan, record, buffers, batch, TENSOR, S)
+    else:
+        pointer = find_buffer(record, buffers, TENSOR, S)
+    rows = locate(plan, record, first_n, tl.arange(0, S.block_n), TENSOR, N, S)
+    return pointer, rows, locate(plan, record, first_m, tl.arange(0, S.block_m), TENSOR, M, S)
+
+
+@triton.jit
+def _pointers(pointer, rows, columns, TENSOR: tl.constexpr, S: tl.constexpr):
+    if S.block_n > 1:
+        return tile_of(pointer, rows, columns, TENSOR, 1 if S.tensors[TENSOR].fast == M else 0, S)
+    else:
+        return advance(pointer, columns, S)
 
 
 @triton.jit
@@ -85,13 +110,12 @@ def _terms(inputs, count, first, depth, S: tl.constexpr):
     """The sum of `unroll` terms, from term `first` on."""
     for j in tl.static_range(tl.constexpr(S.unroll)):
         for i in tl.static_range(tl.constexpr(S.inputs)):
-            offsets, mask = inputs[4 * i + 1], inputs[4 * i + 2]
-            if S.loops:
-                mask &= tl.zeros_like(offsets) + (first + j) < depth
+            pointer = inputs[4 * i]
             if S.loops or j > 0:
-                k = tl.minimum(first + j, depth - 1)
-                offsets += tl.load(inputs[4 * i + 3] + k) * S.tensors[i].vector
-            x, y = _factor(inputs[4 * i], offsets, mask, i, S)
+                term = tl.load(inputs[4 * i + 3] + first + j)
+                pointer = advance(pointer, term * S.tensors[i].vector, S)
+            pointers = _pointers(pointer, inputs[4 * i + 1], inputs[4 * i + 2], i, S)
+            x, y = _factor(pointers, first + j < depth if S.loops else None, S)
             if i == 0:
                 real, imag = x, y
             else:
@@ -110,19 +134,18 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
     """Results are indexed by the M group. Each slice of K writes a partial sum of its own."""
     plan = plan.to(tl.pointer_type(S.index))
     record, program = find_record(plan, start, mapped, S)
-    workers = tl.load(record + WORKERS)
-    first_m = program % workers * S.block_m
-    split = program // workers
+    split, worker = divide(program, record + WORKERS, S)
+    first_m = worker * S.block_m
     blocks = tl.load(record + SLICE_BLOCKS)
     first_k = split * blocks * S.block_n
     blocks = tl.minimum(blocks, tl.cdiv(extent(record, K) - first_k, S.block_n))
     lanes = tl.arange(0, S.block_m)
     inputs = ()
     for i in tl.static_range(tl.constexpr(S.inputs)):
-        rows, has_rows = locate(plan, record, first_m, lanes, i, M, S)
-        inputs = inputs + (find_buffer(record, buffers, i, S), rows, has_rows)
+        rows = locate(plan, record, first_m, lanes, i, M, S)
+        inputs += (find_buffer(record, buffers, i, S), rows)
     target = find_buffer(record, buffers, S.inputs, S)
-    results, has_results = locate(plan, record, first_m, lanes, S.inputs, M, S)
+    results = locate(plan, record, first_m, lanes, S.inputs, M, S)
     await_inputs(S)
     TERMS: tl.constexpr = S.block_n
     sum_real = tl.zeros((TERMS, lanes.shape[0]), S.source.summed)
@@ -130,9 +153,11 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
     for block in range(blocks):
         k = first_k + block * S.block_n
         for i in tl.static_range(tl.constexpr(S.inputs)):
-            terms, has_terms = locate(plan, record, k, tl.arange(0, S.block_n), i, K, S)
-            offsets, mask = grid(terms, has_terms, inputs[3 * i + 1], inputs[3 * i + 2])
-            x, y = _factor(inputs[3 * i], offsets, mask, i, S)
+            terms = locate(plan, record, k, tl.arange(0, S.block_n), i, K, S)
+            exist = inside(record, k, tl.arange(0, S.block_n), i, K, S)
+            x, y = _factor(
+                _pointers(inputs[2 * i], terms, inputs[2 * i + 1], i, S), exist[:, None], S
+            )
             if i == 0:
                 real, imag = x, y
             else:
@@ -140,23 +165,16 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
         sum_real += real
         sum_imag += imag
     results += split * tl.load(record + SLICE_STRIDE) * S.tensors[S.inputs].vector
-    store(target, results, has_results, tl.sum(sum_real, 0), tl.sum(sum_imag, 0), S.inputs, 0, S)
+    mask = inside(record, first_m, lanes, S.inputs, M, S)
+    store(
+        advance(target, results, S), mask, tl.sum(sum_real, 0), tl.sum(sum_imag, 0), S.inputs, 0, S
+    )
 
 
 @triton.jit
-def _offsets(plan, record, first_m, first_n, TENSOR: tl.constexpr, S: tl.constexpr):
-    offsets, mask = locate(plan, record, first_m, tl.arange(0, S.block_m), TENSOR, M, S)
-    if S.block_n > 1:
-        rows, has_rows = locate(plan, record, first_n, tl.arange(0, S.block_n), TENSOR, N, S)
-        return grid(rows, has_rows, offsets, mask)
-    else:
-        return offsets, mask
-
-
-@triton.jit
-def _factor(pointer, offsets, mask, TENSOR: tl.constexpr, S: tl.constexpr):
-    """An input's tile, in the type of the sums. M is its last axis."""
-    real, imag = load(pointer, offsets, mask, TENSOR, 1 if S.tensors[TENSOR].fast == M else 0, S)
+def _factor(pointers, mask, S: tl.constexpr):
+    """An input's tile, in the type of the sums."""
+    real, imag = load(pointers, mask, S)
     return real.to(S.source.summed), imag.to(S.source.summed)
 
 

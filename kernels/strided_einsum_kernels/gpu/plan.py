@@ -6,6 +6,10 @@ all offsets, or the positions of two tables such that index `i` lies at
 `low[i % period] + high[i // period]`. Offsets count vectors of the tensor's `Access.vector`
 elements, which tells the compiler their alignment. Along the fast group a list or a low table has
 one entry per vector.
+
+Short kernels are bound by their index arithmetic. So a divisor comes with a multiplier and a shift
+that replace the division, and lanes past an edge read the last element again rather than test a
+mask.
 """
 
 import triton
@@ -19,15 +23,20 @@ K = tl.constexpr(3)
 FOLD = tl.constexpr(4)
 GROUPS = 5
 
-# Positions in a record.
-FIRST_PROGRAM = tl.constexpr(10)  # of the launch, which other steps may share
-CHAIN = tl.constexpr(11)  # how many consecutive records one program runs
-INPUTS = tl.constexpr(12)
-WORKERS = tl.constexpr(13)  # programs per batch entry and slice of K
-SPLITS = tl.constexpr(14)  # slices of K
-SLICE_BLOCKS = tl.constexpr(15)  # blocks of K in a slice
-SLICE_STRIDE = tl.constexpr(16)  # between the slices' partial sums, in vectors
-HEADER = tl.constexpr(17)
+# Positions in a record. A group has its extent and then its period, which is a divisor.
+PER_GROUP = tl.constexpr(4)
+FIRST_PROGRAM = tl.constexpr(20)  # of the launch, which other steps may share
+CHAIN = tl.constexpr(21)  # how many consecutive records one program runs
+INPUTS = tl.constexpr(22)
+SLICE_BLOCKS = tl.constexpr(23)  # blocks of K in a slice
+SLICE_STRIDE = tl.constexpr(24)  # between the slices' partial sums, in vectors
+# Divisors, which take three entries each.
+WORKERS = tl.constexpr(25)  # programs per batch entry and slice of K
+SPLITS = tl.constexpr(28)  # slices of K
+BAND = tl.constexpr(31)  # tiles that are swept together, across all of N
+LAST_HEIGHT = tl.constexpr(34)  # rows of tiles in the last band
+FOLDS = tl.constexpr(37)  # tiles along the FOLD group
+HEADER = tl.constexpr(40)
 PER_TENSOR = tl.constexpr(12)
 
 #: Offsets into a buffer count this many bytes, so that an arena of 32 GiB fits 32-bit entries.
@@ -73,7 +82,7 @@ def await_inputs(S: tl.constexpr):
 
 @triton.jit
 def extent(record, GROUP: tl.constexpr):
-    return tl.load(record + 2 * GROUP)
+    return tl.load(record + PER_GROUP * GROUP)
 
 
 @triton.jit
@@ -83,79 +92,122 @@ def entry(record, TENSOR: tl.constexpr, GROUP: tl.constexpr):
 
 
 @triton.jit
-def inside(start, lanes, end, RUN: tl.constexpr):
-    """`start + lanes < end`, in a form that is visibly the same for `RUN` neighbours."""
-    return start // RUN + lanes // RUN < (end + (RUN - 1)) // RUN
+def divide(number, divisor, S: tl.constexpr):
+    """The quotient and remainder of a `number` that is not negative. `divisor` is a pointer."""
+    if S.index == tl.int64:
+        quotient = number // tl.load(divisor)
+    else:
+        product = number.to(tl.uint32).to(tl.uint64) * tl.load(divisor + 1).to(tl.uint32)
+        quotient = (product >> tl.load(divisor + 2).to(tl.uint32)).to(tl.int32)
+    return quotient, number - quotient * tl.load(divisor)
+
+
+@triton.jit
+def inside(record, start, lanes, TENSOR: tl.constexpr, GROUP: tl.constexpr, S: tl.constexpr):
+    """Which of the indices `start + lanes` exist, in a form that is visibly the same for a run."""
+    RUN: tl.constexpr = S.tensors[TENSOR].vector if S.tensors[TENSOR].fast == GROUP else 1
+    return lanes // RUN <= (extent(record, GROUP) - 1) // RUN - start // RUN
 
 
 @triton.jit
 def look_up(entries, start, lanes, VECTOR: tl.constexpr, RUN: tl.constexpr):
-    """The offsets at `start + lanes` in a list, which is padded so that no mask is needed."""
+    """The offsets at `start + lanes` in a list, which is padded with its last entry."""
     offsets = tl.load(entries + start // RUN + lanes // RUN) * VECTOR
     return offsets + lanes % RUN if RUN > 1 else offsets
 
 
 @triton.jit
 def locate(plan, record, start, lanes, TENSOR: tl.constexpr, GROUP: tl.constexpr, S: tl.constexpr):
-    """A tensor's offsets at indices `start + lanes` of a group, and which of those exist.
+    """A tensor's offsets at indices `start + lanes` of a group.
 
+    Past the end they are those of the last run, except along K and in the target, which need masks.
     `lanes` must not span more than the group's period.
     """
     VECTOR: tl.constexpr = S.tensors[TENSOR].vector
     MODE: tl.constexpr = S.tensors[TENSOR].modes[GROUP]
     RUN: tl.constexpr = VECTOR if S.tensors[TENSOR].fast == GROUP else 1
-    exists = inside(start, lanes, extent(record, GROUP), RUN)
+    MASKED: tl.constexpr = GROUP == K or TENSOR == len(S.tensors) - 1
     if MODE == "none":
         offsets = lanes * 0
-    elif MODE == "unit":
-        offsets = start + lanes
-    elif MODE == "stride":
-        offsets = (start + lanes) * entry(record, TENSOR, GROUP) * VECTOR
     elif MODE == "list":
         offsets = look_up(plan + entry(record, TENSOR, GROUP), start, lanes, VECTOR, RUN)
+    elif MODE == "unit" and MASKED:
+        offsets = start + lanes
     else:
-        period = tl.load(record + 2 * GROUP + 1)
-        high = plan + tl.load(record + HEADER + TENSOR * PER_TENSOR + 3 + 2 * GROUP)
-        high += start // period
-        place = start % period // RUN + lanes // RUN
-        wraps = place >= period // RUN
-        place = tl.where(wraps, place - period // RUN, place)
-        low = tl.load(plan + entry(record, TENSOR, GROUP) + place, mask=exists, other=0)
-        offsets = (low + tl.where(wraps, tl.load(high + 1), tl.load(high))) * VECTOR
+        runs = start // RUN + lanes // RUN
+        if MODE == "table" or not (MASKED or GROUP == BATCH):
+            runs = tl.minimum(runs, (extent(record, GROUP) - 1) // RUN)
+        if MODE == "unit":
+            offsets = runs * RUN
+        elif MODE == "stride":
+            offsets = runs * entry(record, TENSOR, GROUP) * VECTOR
+        else:
+            offsets = _from_tables(plan, record, start, runs, RUN, TENSOR, GROUP, S) * VECTOR
         if RUN > 1:
             offsets += lanes % RUN
-    return offsets, exists
+    return offsets
 
 
 @triton.jit
-def grid(rows, has_rows, columns, has_columns):
-    """The offsets and the mask of a tile."""
-    return rows[:, None] + columns[None, :], has_rows[:, None] & has_columns[None, :]
+def _from_tables(
+    plan,
+    record,
+    start,
+    runs,
+    RUN: tl.constexpr,
+    TENSOR: tl.constexpr,
+    GROUP: tl.constexpr,
+    S: tl.constexpr,
+):
+    """A low table goes on for a block past its period, so lanes that wrap need no other index."""
+    divisor = record + PER_GROUP * GROUP + 1
+    if GROUP == K:  # the block after the last is looked up too
+        start = tl.minimum(start, extent(record, GROUP) - 1)
+    turns, _ = divide(start, divisor, S)
+    period = tl.load(divisor) // RUN
+    high = plan + tl.load(record + HEADER + TENSOR * PER_TENSOR + 3 + 2 * GROUP) + turns
+    place = runs - turns * period
+    low = tl.load(plan + entry(record, TENSOR, GROUP) + place)
+    return low + tl.where(place >= period, tl.load(high + 1), tl.load(high))
 
 
 @triton.jit
-def _pointers(pointer, offsets, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr):
-    """A tile's pointers, with lanes steered along `AXIS`.
+def advance(pointer, offsets, S: tl.constexpr):
+    return pointer + offsets * S.source.words
 
-    Triton lays lanes along the axis that it knows to be contiguous, and versions differ where it
-    knows none. A claimed run of two settles that, and with no known alignment it widens no access.
+
+@triton.jit
+def find_matrix(plan, record, buffers, batch, TENSOR: tl.constexpr, S: tl.constexpr):
+    """A pointer to one batch entry of a tensor."""
+    pointer = find_buffer(record, buffers, TENSOR, S)
+    return advance(pointer, locate(plan, record, batch, batch * 0, TENSOR, BATCH, S), S)
+
+
+@triton.jit
+def tile_of(pointer, rows, columns, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr):
+    """A tile's pointers, with lanes along `AXIS`, which belongs to the tensor's fast group.
+
+    A lane has few offsets along that axis, so they are added first. Triton lays lanes along the
+    axis that it knows to be contiguous, and versions differ where it knows none. A claimed run of
+    two settles that, and with no known alignment it widens no access.
     """
-    pointers = pointer + offsets * S.source.words
-    if len(offsets.shape) == 2 and S.tensors[TENSOR].vector == 1:
+    if AXIS == 0:
+        pointers = advance(pointer, rows[:, None], S) + columns[None, :] * S.source.words
+    else:
+        pointers = advance(pointer, columns[None, :], S) + rows[:, None] * S.source.words
+    if S.tensors[TENSOR].vector == 1:
         pointers = tl.max_contiguous(pointers, [2 - AXIS, 1 + AXIS])
     return pointers
 
 
 @triton.jit
-def load(pointer, offsets, mask, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr):
-    """The real and imaginary parts at `offsets`, or zeros. A real type gives its value twice.
-
-    `AXIS` is the axis of `offsets` that belongs to the tensor's fast group.
-    """
-    real = tl.load(_pointers(pointer, offsets, TENSOR, AXIS, S), mask=mask, other=0)
+def load(pointers, mask, S: tl.constexpr):
+    """The real and imaginary parts, or zeros outside `mask`. A real type gives its value twice."""
+    OTHER: tl.constexpr = None if mask is None else 0
+    real = tl.load(pointers, mask, OTHER)
     imag = real
     if S.source.words == 2:
-        imag = tl.load(_pointers(pointer + 1, offsets, TENSOR, AXIS, S), mask=mask, other=0)
+        imag = tl.load(pointers + 1, mask, OTHER)
     elif S.source.is_complex:
         imag = (real >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         real = real.to(tl.int32).to(tl.float32, bitcast=True)
@@ -163,18 +215,16 @@ def load(pointer, offsets, mask, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl
 
 
 @triton.jit
-def store(
-    pointer, offsets, mask, real, imag, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr
-):
+def store(pointers, mask, real, imag, AXIS: tl.constexpr, S: tl.constexpr):
     """Write or add sums to the target, rounding once."""
     if S.accumulate:
-        old_real, old_imag = load(pointer, offsets, mask, TENSOR, AXIS, S)
+        old_real, old_imag = load(pointers, mask, S)
         real += old_real.to(real.dtype)
         imag += old_imag.to(imag.dtype)
     if S.target.words == 2:
         # Both parts go in one access, so that a warp writes whole sectors.
-        pairs = pointer + (tl.expand_dims(offsets * 2, -1) + tl.arange(0, 2))
-        if len(offsets.shape) == 2:
+        pairs = tl.expand_dims(pointers, -1) + tl.arange(0, 2)
+        if len(pointers.shape) == 2:
             pairs = tl.max_contiguous(tl.multiple_of(pairs, [16, 16, 16]), [2 - AXIS, 1 + AXIS, 4])
         else:
             pairs = tl.multiple_of(pairs, [16, 16])
@@ -185,7 +235,7 @@ def store(
             values = imag.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64) << 32 | low
         else:
             values = real.to(S.target.part).to(S.target.stored)
-        tl.store(_pointers(pointer, offsets, TENSOR, AXIS, S), values, mask=mask)
+        tl.store(pointers, values, mask=mask)
 
 
 @triton.jit

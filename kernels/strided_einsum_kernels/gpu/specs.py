@@ -85,6 +85,8 @@ class GemmSpec(Spec):
     block_n: int
     block_k: int
     math: str  # `tl.dot`'s input precision, or "float64" to widen the inputs
+    extra_n: int = 0  # more columns, so that a tile need not be a power of two wide
+    loops: bool = True  # whether K may have more than one block
     fold: int = 1  # rows of a tile that run along the FOLD group
     group_m: int = 8  # row tiles that are swept together across the columns
     dies: int = 1
@@ -96,6 +98,7 @@ class LoopSpec(Spec):
     inputs: int
     block_m: int
     block_n: int = 1  # `direct`: rows of a transposing tile. `reduce`: terms taken at once
+    batched: bool = False  # `direct`: the BATCH group has axes
     unroll: int = 1  # terms of the sum in straight-line code
     loops: bool = False  # whether the sum may have another number of terms than `unroll`
     mixed: bool = False  # steps may have fewer inputs, and may be chained in one program

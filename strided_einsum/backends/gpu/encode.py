@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from strided_einsum_kernels.gpu import plan
 
 from ...planning.axes import Axis, extent, offsets
-from .groups import cut
+from .groups import K, ceil_div, cut
 from .tasks import Task
 
 _HEADER, _PER_TENSOR = plan.HEADER.value, plan.PER_TENSOR.value
+_PER_GROUP, _FIRST_DIVISOR = plan.PER_GROUP.value, plan.WORKERS.value
 
 #: A high table may have about this many entries; then the period grows instead.
 _HIGH_ENTRIES = 1 << 17
@@ -66,16 +67,17 @@ class PlanWriter:
         record = [0] * (_HEADER + _PER_TENSOR * len(task.buffers))
         record[plan.FIRST_PROGRAM.value], record[plan.CHAIN.value] = first_program, chain
         for position, value in task.scalars.items():
-            record[position] = value
+            entries = _divisor(value) if position >= _FIRST_DIVISOR else [value]
+            record[position : position + len(entries)] = entries
         for i, buffer in enumerate(task.buffers):
             slot, offset_bytes = self._places[buffer]
             at = _HEADER + _PER_TENSOR * i
             record[at : at + 2] = slot, offset_bytes // plan.OFFSET_BYTES.value
         for group in range(plan.GROUPS):
             axes = task.groups.get(group, ())
-            period, entries = self._group(task, group, axes)
-            record[2 * group : 2 * group + 2] = extent(axes), period
-            for i, pair in enumerate(entries):
+            period, pairs = self._group(task, group, axes)
+            record[_PER_GROUP * group : _PER_GROUP * (group + 1)] = extent(axes), *_divisor(period)
+            for i, pair in enumerate(pairs):
                 at = _HEADER + _PER_TENSOR * i + 2 + 2 * group
                 record[at : at + 2] = pair
         return record
@@ -88,22 +90,32 @@ class PlanWriter:
         entries = [(axes[0][i + 1] // x.vector if axes else 0, 0) for i, x in enumerate(tensors)]
         runs = [x.vector if x.fast == group else 1 for x in tensors]
         if listed := [i for i, x in enumerate(tensors) if x.modes[group] == "list"]:
-            every = _padded(offsets(axes, len(tensors)), 2 * task.blocks[group])
+            # A tile hangs over the end, and the block of K after it is looked up too.
+            every, beyond = offsets(axes, len(tensors)), (1 + (group == K)) * task.blocks[group]
             for i in listed:
-                entries[i] = self._table(every[:: runs[i], i] // tensors[i].vector), 0
+                column = _padded(every[:: runs[i], i], ceil_div(beyond, runs[i]))
+                entries[i] = self._table(column // tensors[i].vector), 0
         tabled = [i for i, x in enumerate(tensors) if x.modes[group] == "table"]
         if not tabled:
             return 1, entries
         block = task.blocks[group]
         points = max(block, extent(axes) // _HIGH_ENTRIES)
         inner, outer = cut(axes, points, multiple=max([runs[i] for i in tabled]), pad=True)
-        low, high = offsets(inner, len(tensors)), _padded(offsets(outer, len(tensors)), 2)
+        low, high = offsets(inner, len(tensors)), _padded(offsets(outer, len(tensors)), 1)
+        period = max(len(low), block)
+        if outer:  # lanes that wrap around read on
+            low = np.concatenate([low, low[:block]])
         for i in tabled:
             run, vector = runs[i], tensors[i].vector
             entries[i] = self._table(low[::run, i] // vector), self._table(high[:, i] // vector)
-        return max(len(low), block), entries
+        return period, entries
 
 
 def _padded(table: NDArray[np.int64], rows: int) -> NDArray[np.int64]:
-    """A tile that hangs over the end, and the block of K after it, look past the last entry."""
-    return np.concatenate([table, np.zeros((rows, table.shape[1]), np.int64)])
+    return np.concatenate([table, table[-1:].repeat(rows, 0)])
+
+
+def _divisor(divisor: int) -> list[int]:
+    """With `multiplier` and `shift`, `n // divisor == n * multiplier >> shift` below 2^31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return [divisor, ceil_div(1 << shift, divisor), shift]

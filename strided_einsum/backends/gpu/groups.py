@@ -18,7 +18,8 @@ BATCH, M, N, K, FOLD = (group.value for group in (plan.BATCH, plan.M, plan.N, pl
 #: The axes of each group, fastest first, with a stride for each input and then for the target.
 Groups = Mapping[int, Sequence[Axis]]
 
-_LONGEST_LIST = 1 << 18
+#: The most entries in a list of offsets, for K and for the other groups.
+_LONGEST_LIST, SHORT_LIST = 1 << 18, 1 << 15
 
 
 def access(
@@ -33,7 +34,7 @@ def access(
         elif not any(strides) and group != BATCH:
             modes.append("none")
         elif not is_affine(groups.get(group, ()), tensor):
-            modes.append(general_mode(groups, group))
+            modes.append(_irregular_mode(groups, group))
         else:
             modes.append("unit" if group == fast and strides[:1] == [1] else "stride")
     return Access(ELEMENTS[dtype], tuple(modes), fast, vector)
@@ -42,6 +43,11 @@ def access(
 def general_mode(groups: Groups, group: int) -> str:
     """The mode that suits any axes. K is looked up in inner loops, where a list is cheaper."""
     return "list" if group == K and extent(groups[K]) <= _LONGEST_LIST else "table"
+
+
+def _irregular_mode(groups: Groups, group: int) -> str:
+    short = group != BATCH and extent(groups[group]) <= SHORT_LIST
+    return "list" if short else general_mode(groups, group)
 
 
 def is_affine(axes: Sequence[Axis], tensor: int) -> bool:

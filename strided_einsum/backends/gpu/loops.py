@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -14,6 +15,8 @@ from ...model.gpu.loops import DIRECT, LINE_BYTES, REDUCE, leading, loop_seconds
 from ...model.gpu.tiles import HALVES
 from ...planning.axes import Axis, extent, fuse
 from .groups import (
+    BATCH,
+    SHORT_LIST,
     Groups,
     K,
     M,
@@ -23,6 +26,7 @@ from .groups import (
     cut,
     fastest_stride,
     general_mode,
+    is_affine,
     make_dense,
     merged,
     power_of_two,
@@ -34,6 +38,9 @@ from .tasks import Nest, Setting, Task, total_seconds
 TINY_INPUTS, TINY_POINTS = 4, 1 << 15
 _TINY_BLOCK = 256
 _LANES = 128
+
+#: With this many results, a step fills the card even if each lane makes several.
+_LARGE_POINTS = 1 << 19
 
 #: `direct` sums up to this many terms in a lane, through one list.
 _LONGEST_DIRECT_SUM = 4096
@@ -80,19 +87,37 @@ def _direct(setting: Setting, nest: Nest) -> Task:
             large = 32 * nest.sizes[i] >= points
             fast[i] = N if large and 2 * nest.lines(groups[N], i) < nest.lines(groups[M], i) else M
     unroll = min(depth, 4) if depth < 16 or nest.inputs > 1 else 8
-    programs = ceil_div(extent(groups[M]), block_m) * ceil_div(extent(groups.get(N, ())), block_n)
+    across = ceil_div(extent(groups.get(N, ())), block_n)
+    programs = ceil_div(extent(groups[M]), block_m) * across
     seconds = _direct_seconds(setting, nest, groups, fast, programs, ceil_div(depth, unroll))
+    if not (common := setting.is_common(seconds)):
+        groups = _with_batch(groups, block_m, len(nest.buffers))
     spec = LoopSpec(
-        tensors=_accesses(setting, nest, groups, fast, setting.is_common(seconds), tables=(K,)),
+        tensors=_accesses(setting, nest, groups, fast, common, tables=(K,)),
         accumulate=nest.accumulate,
         inputs=nest.inputs,
         block_m=block_m,
         block_n=block_n,
+        batched=BATCH in groups,
         unroll=unroll,
         loops=depth != unroll,
     )
-    blocks, options = {M: block_m, N: block_n, K: 0}, _warps(setting, _LANES)
-    return Task("direct", spec, nest.buffers, groups, seconds, programs, blocks, {}, options)
+    blocks, options = {BATCH: 1, M: block_m, N: block_n, K: unroll}, _warps(setting, _LANES)
+    workers = ceil_div(extent(groups[M]), block_m) * across
+    programs = workers * extent(groups.get(BATCH, ()))
+    scalars = {plan.WORKERS.value: workers, plan.BAND.value: across}
+    return Task("direct", spec, nest.buffers, groups, seconds, programs, blocks, scalars, options)
+
+
+def _with_batch(groups: Groups, block: int, tensors: int) -> Groups:
+    """Move M's outer axes to BATCH, if what is left has a short list and few ragged tiles."""
+    if all(is_affine(groups[M], i) for i in range(tensors)):
+        return groups
+    for tiles in (1, 2, 4, 8, 16):
+        inner, outer = cut(groups[M], tiles * block, multiple=math.gcd(16, groups[M][0][0]))
+        if outer and extent(inner) <= SHORT_LIST and -extent(inner) % block * 16 <= extent(inner):
+            return {**groups, M: inner, BATCH: outer}
+    return groups
 
 
 def _tiny(setting: Setting, nest: Nest, groups: Groups) -> Task:
@@ -103,7 +128,7 @@ def _tiny(setting: Setting, nest: Nest, groups: Groups) -> Task:
     buffers = (*nest.buffers[:-1], *nest.buffers[:1] * pad, nest.buffers[-1])
     groups = {g: [(*a[:-1], *a[1:2] * pad, a[-1]) for a in groups[g]] for g in groups}
     spec = _tiny_spec(nest.source, nest.target, nest.accumulate)
-    blocks, scalars = {M: _TINY_BLOCK, K: 0}, {plan.INPUTS.value: nest.inputs}
+    blocks, scalars = {M: _TINY_BLOCK, K: 4}, {plan.INPUTS.value: nest.inputs}
     options = _warps(setting, _TINY_BLOCK)
     return Task("direct", spec, buffers, groups, seconds, programs, blocks, scalars, options)
 
@@ -136,8 +161,8 @@ def _warps(setting: Setting, lanes: int) -> tuple[tuple[str, int]]:
 
 def _results_per_lane(nest: Nest, points: int, depth: int) -> int:
     """Few where latency or registers are the limit, and more where only bandwidth is."""
-    if points < 1 << 19:
-        return 1 if depth > 4 and points < 1 << 17 else 2
+    if points < _LARGE_POINTS:
+        return 1 if depth > 4 and points < _LARGE_POINTS // 4 else 2
     words = 2 if depth >= 4 else 8 if depth == 1 and nest.inputs <= 2 else 4
     most = 8 if points % 2 else 16  # odd extents allow no vectors, so each result has an address
     return max(2, min(most, words * 8 // ITEM_BYTES[nest.source]))
@@ -184,7 +209,7 @@ def _transposing(nest: Nest) -> Groups | None:
 def _transposing_tile(groups: Groups, nest: Nest, depth: int) -> tuple[int, int]:
     item = ITEM_BYTES[nest.source]
     area, height = 1024 if item > 8 or nest.inputs * depth > 1 else 2048, 32
-    if area == 2048 and groups[M][0][0] % 2 and extent(nest.kept) > 1 << 21:
+    if area == 2048 and groups[M][0][0] % 2 and extent(nest.kept) > 4 * _LARGE_POINTS:
         # Unaligned rows end in parts of sectors, which cost more to write than to read.
         area, height = (2048, 16) if item < 8 else (4096, 32)
     block_n = min(height, power_of_two(extent(groups[N])))

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from strided_einsum_kernels.gpu import plan
 from strided_einsum_kernels.gpu.specs import Access, GemmSpec, Spec
 
 from ...job import ITEM_BYTES
@@ -111,7 +112,9 @@ def gemm_tasks(
         tensors=tuple([_access(nest, groups, problem, tile, sizes, i, fast[i]) for i in (A, B, C)]),
         accumulate=nest.accumulate,
         block_m=tile.block_m,
-        block_n=tile.block_n,
+        block_n=(main := 1 << tile.block_n.bit_length() - 1),
+        extra_n=tile.block_n - main,
+        loops=tile.num_stages > 1,
         block_k=tile.block_k,
         math=tile.math,
         fold=fold,
@@ -119,13 +122,16 @@ def gemm_tasks(
         dies=gpu.dies,
         persistent=tile.persistent,
     )
-    workers = math.prod([ceil_div(extent(groups.get(g, ())), sizes[g]) for g in (M, N, FOLD)])
+    down, across, folds = [ceil_div(extent(groups.get(g, ())), sizes[g]) for g in (M, N, FOLD)]
+    workers = down * across * folds
     held = footprint(gpu, setting.dtype, tile, problem.a.vector, problem.b.vector)
     occupancy = max(1, held.occupancy)
     if tile.persistent:
         workers = min(workers, max(1, gpu.units * occupancy // (problem.batch * splits)))
     results = problem.batch * problem.m * problem.n
     scalars = slice_scalars(workers, splits, slice_blocks, results // spec.tensors[C].vector)
+    scalars[plan.BAND.value], scalars[plan.FOLDS.value] = GROUP_ROWS * across, folds
+    scalars[plan.LAST_HEIGHT.value] = down * folds % GROUP_ROWS or GROUP_ROWS
     programs, options = workers * splits * problem.batch, _options(gpu, tile, occupancy)
     task = Task("gemm", spec, nest.buffers, groups, seconds, programs, sizes, scalars, options)
     return [*before, task, *after, *last]

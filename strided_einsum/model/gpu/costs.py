@@ -68,7 +68,7 @@ def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants) -> Shapes:
         crossing = (p.a.transposed + (not p.b.transposed)) / 2 if item >= 8 else 0
         fragments = c.fragment * fragment_elements(p.dtype, tile) * c.conflict**crossing
         fragments *= c.widen if tile.math == "float64" else 1
-    loads, prefetched = 0.0, tile.num_stages - 1.0
+    loads, prefetched = 0.0, max(1.0, tile.num_stages - 1.0)
     for rows, matrix in ((m, p.a), (n, p.b)) if not tile.descriptors else ():
         asynchronous = is_asynchronous(gpu, item * matrix.vector)
         each = (c.load if asynchronous else c.staged_load) * (c.gather if matrix.gathered else 1)

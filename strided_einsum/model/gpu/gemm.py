@@ -116,7 +116,8 @@ class _Table:
 
     def __init__(self, like: Problem, gpu: Gpu, most_slices: int) -> None:
         self.item, self.constants = ITEM_BYTES[like.dtype], constants_for(gpu)
-        usable = [tile for tile in tiles(gpu, like.dtype, like.tf32) if _suits(tile, like, gpu)]
+        every = dict.fromkeys(tiles(gpu, like.dtype, like.tf32))
+        usable = [tile for tile in every if _suits(tile, like, gpu)]
         if like.common:  # only the deepest of each shape
             usable = list({tile[:2]: tile for tile in usable}.values())
         held = {x: footprint(gpu, like.dtype, x, like.a.vector, like.b.vector) for x in usable}
@@ -127,7 +128,8 @@ class _Table:
         self.rows, entries = [], []
         for tile, (_, _, occupancy) in self.footprints.items():
             shape = shape_of(gpu, like, tile, self.constants)
-            for split in (1,) if tile.descriptors else [x for x in SPLITS if x <= most_slices]:
+            whole = tile.descriptors or tile.num_stages == 1
+            for split in (1,) if whole else [x for x in SPLITS if x <= most_slices]:
                 self.rows.append((tile, split))
                 entries.append(shape._replace(split=split, occupancy=occupancy))
         self.shapes = Shapes(*np.array(entries, float).T.copy())
@@ -141,6 +143,8 @@ class _Table:
 
 
 def _suits(tile: Tile, p: Problem, gpu: Gpu) -> bool:
+    if tile.num_stages == 1:
+        return not p.common and tile.block_k // 2 < max(p.k, 17) <= tile.block_k
     if p.common:
         return not tile.descriptors and tile.block_k <= _COMMON.get(tile[:2], 0) * shallowest(
             p.dtype
@@ -163,6 +167,7 @@ def _table(p: Problem, gpu: Gpu) -> _Table:
     a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
     loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
     key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, most_slices
+    key += (p.k > 32, p.k > 64)
     if key not in _TABLES:
         _TABLES[key] = _Table(p, gpu, most_slices)
     return _TABLES[key]

@@ -15,9 +15,15 @@ HALVES = ("float16", "bfloat16")
 SINGLES = ("float32", "complex64")
 GEMM_DTYPES = (*HALVES, *SINGLES, "float64", "complex128")
 
+#: Two blocks side by side. They spare the slow types much padding, and second readings of A.
+_UNEVEN_WIDTHS = (48, 80, 96)
+
 
 class Tile(NamedTuple):
-    """A GEMM kernel's shape. `math` is `tl.dot`'s input precision, or "float64" to widen."""
+    """A GEMM kernel's shape. `math` is `tl.dot`'s input precision, or "float64" to widen.
+
+    With one stage the kernel has no loop, and K must fit one block.
+    """
 
     block_m: int
     block_n: int
@@ -65,7 +71,10 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
     """Tiles of every useful shape. The taller operand is always A, so few are wide."""
     how, item = method(gpu, dtype, tf32), ITEM_BYTES[dtype]
     on_matrix_units = arithmetic(gpu, dtype, how)[1]
-    for m, n in itertools.product((16, 32, 64, 128, 256), repeat=2):
+    shapes = list(itertools.product((16, 32, 64, 128, 256), repeat=2))
+    if on_matrix_units and dtype in ("float32", "float64") and how != "tf32":
+        shapes += itertools.product((64, 128), _UNEVEN_WIDTHS)
+    for m, n in shapes:
         warps = _warps(gpu, m, n, m * n * _sum_words(dtype, how), item)
         if "complex" in dtype and on_matrix_units:  # any more would repeat each other's rows
             warps = min(warps, m // 16)
@@ -74,6 +83,8 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
         for k in _depths(gpu, dtype, m, n, on_matrix_units):
             tile = Tile(m, n, k, warps, _stages(gpu, m, n, k, item), how)
             yield tile
+            if gpu.vendor == "nvidia" and on_matrix_units and min(m, n) >= 32 and k * item <= 128:
+                yield tile._replace(block_k=max(32, k), num_stages=1)
             if gpu.vendor == "intel" and on_matrix_units and k <= 64:
                 yield tile._replace(descriptors=True)
             if gpu.hopper and item == 2 and k == 64 and min(m, n) >= 128:
@@ -106,6 +117,8 @@ def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:
     warps = max(
         2 if m * n <= 512 else 8 if m == 256 and item_bytes == 2 else 4, words // 128 // gpu.wave
     )
+    if n in _UNEVEN_WIDTHS and words > 128 * gpu.wave * 4:
+        return 8
     # Only half precision is so fast that it gains from a tile that fills a whole unit.
     return warps if warps <= (8 if item_bytes == 2 or gpu.vendor == "amd" else 4) else 0
 
@@ -174,7 +187,7 @@ def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -
     for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):
         loads = 0 if tile.descriptors else rows * tile.block_k / vector / lanes
         if is_asynchronous(gpu, item * vector):
-            total += 4.2 * loads
+            total += 4.2 * loads * (tile.num_stages > 1)
         else:
             staged += loads * (1.7 + max(1, item * vector / 4))
     if gpu.vendor == "nvidia":  # near its limit ptxas recomputes addresses rather than keeping them
@@ -196,7 +209,7 @@ def _shared_bytes(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int
     for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):
         if gpu.arch == "gfx950":  # copies straight to LDS, with padding
             copies = stages * 1.07
-        elif not is_asynchronous(gpu, item * vector):
+        elif stages == 1 or not is_asynchronous(gpu, item * vector):
             copies = 1
         else:
             copies = stages if uses_wgmma(gpu, dtype, tile) else stages - 1

@@ -77,9 +77,8 @@ class Case:
     def operands(self, library: str) -> list[Any]:
         """The same values on each call, as arrays of `library`."""
         dtypes = self.dtypes or (self.dtype,) * len(self.instance.shapes)
-        plain = self.instance.strides is None and self.instance.tensors is None
-        if self.device != "cpu" and plain and self.dtypes is None and "float" in self.dtype:
-            return list(self._drawn_on_device())
+        if self.device != "cpu" and self.instance.tensors is None:
+            return list(self._drawn_on_device(dtypes))
         drawn = {
             dtype: self.instance.operands(dtype="float32" if dtype == "bfloat16" else dtype)
             for dtype in set(dtypes)
@@ -98,14 +97,17 @@ class Case:
         options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": self.device}
         return torch.empty_strided(source.shape, source.stride(), **options).copy_(source)
 
-    def _drawn_on_device(self) -> Iterator[Any]:
+    def _drawn_on_device(self, dtypes: Sequence[str]) -> Iterator[Any]:
         # Drawing on the host would take a hundred times as long as the contraction.
         import torch
 
-        generator = torch.Generator(self.device).manual_seed(0)
-        for shape, scale in zip(self.instance.shapes, self.instance.scales()):
-            values = torch.rand(shape, generator=generator, device=self.device)
-            yield values.add_(0.5).mul_(scale).to(getattr(torch, self.dtype))
+        i, on = self.instance, {"generator": torch.Generator(self.device).manual_seed(0)}
+        for slot, (shape, scale, dtype) in enumerate(zip(i.shapes, i.scales(), dtypes)):
+            kind = torch.complex64 if "complex" in dtype else torch.float32
+            values = torch.rand(i.span(slot), dtype=kind, device=self.device, **on)
+            values += 0.5 - 0.5j if "complex" in dtype else 0.5
+            values = values.mul_(2 if "int" in dtype else scale).to(getattr(torch, dtype))
+            yield values.as_strided(shape, i.strides[slot]) if i.strides else values.view(shape)
 
 
 def _numpy_name(dtype: str) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import string
 
-import numpy as np
 import pytest
 import torch
 from on_gpu import GPU, INTERPRETED, check, kernels, runner_for, tensor, tensors

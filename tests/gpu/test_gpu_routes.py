@@ -113,8 +113,8 @@ class Poisoned:
 
 def draw_network(rng, own):
     """`rng` draws what shapes the kernels, and `own` the rest."""
-    count = rng.integers(1, 8) if rng.random() < 0.85 else rng.integers(8, 14)
-    labels, operands = string.ascii_letters[:count], pick(rng, [1, 1, 2, 2, 2, 2, 3, 4, 6])
+    count = rng.integers(2, 8) if rng.random() < 0.85 else rng.integers(8, 14)
+    labels, operands = string.ascii_letters[:count], pick(rng, [1, 1, *[2] * 7, 3, 4, 6])
     terms, output = [[] for _ in range(operands)], []
     for i, label in enumerate(labels):
         holders = rng.permutation(operands)[: pick(rng, [1, 1, 1, 2, 2, 3])]

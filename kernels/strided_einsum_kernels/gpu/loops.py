@@ -115,7 +115,8 @@ def _terms(inputs, count, first, depth, S: tl.constexpr):
                 term = tl.load(inputs[4 * i + 3] + first + j)
                 pointer = advance(pointer, term * S.tensors[i].vector, S)
             pointers = _pointers(pointer, inputs[4 * i + 1], inputs[4 * i + 2], i, S)
-            x, y = _factor(pointers, first + j < depth if S.loops else None, S)
+            mask = tl.zeros(pointers.shape, tl.int32) + (first + j) < depth if S.loops else None
+            x, y = _factor(pointers, mask, S)
             if i == 0:
                 real, imag = x, y
             else:
@@ -166,9 +167,7 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
         sum_imag += imag
     results += split * tl.load(record + SLICE_STRIDE) * S.tensors[S.inputs].vector
     mask = inside(record, first_m, lanes, S.inputs, M, S)
-    store(
-        advance(target, results, S), mask, tl.sum(sum_real, 0), tl.sum(sum_imag, 0), S.inputs, 0, S
-    )
+    store(advance(target, results, S), mask, tl.sum(sum_real, 0), tl.sum(sum_imag, 0), 0, S)
 
 
 @triton.jit

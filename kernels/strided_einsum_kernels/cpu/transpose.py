@@ -9,12 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from . import jit
+from .host import host
 from .ir import WORD, Function, Value
 from .ops import AHEAD, Op, Ref, Table, resolve
 
 _OUTER, _READS, _WRITES = 5, 7, 9
+
+
+class _Register(NamedTuple):
+    value: Value
+    #: The column and row of the tile that each item belongs to.
+    places: list[tuple[int, int]]
 
 
 def transpose(
@@ -49,22 +57,46 @@ def _kernel(f: Function, item_bytes: int, reads: int, writes: int, ahead: bool) 
                 rows = [f.load(vector, address + offset) for address in sources]
                 for address in sources if ahead else ():
                     f.prefetch(address + offset + to_next_block, level=2)
-                tile, length = _interleave(f, rows, writes, words), reads * words
-                for j in range(writes):
-                    column = f.shuffle(tile, range(j * length, (j + 1) * length))
+                for j, column in enumerate(_transposed(f, rows, writes, item_bytes)):
                     f.store(column, target + write.index[1 + j])
 
 
-def _interleave(f: Function, rows: list[Value], items: int, words: int) -> Value:
-    """One vector with the first item of every row, then the second of every row, and so on."""
-    while len(rows) > 1:
-        half = len(rows) // 2
-        picks = [
-            (side * items + item) * words + word
-            for item in range(items)
-            for side in range(2)
-            for word in range(words)
-        ]
-        rows = [f.shuffle(rows[i], picks, rows[i + half]) for i in range(half)]
-        items *= 2
-    return rows[0]
+def _transposed(f: Function, rows: list[Value], width: int, item_bytes: int) -> list[Value]:
+    """The columns of `rows`, which have `width` items each.
+
+    Rows are joined into whole registers, and each round then mixes two registers into two. The
+    rounds are those that every processor does in one instruction: interleaving within 16 bytes,
+    and exchanging larger pieces. LLVM lowers shuffles of wider vectors many times worse.
+    """
+    height, words = len(rows), max(1, item_bytes // WORD)
+    lanes = min(height * width, max(host().vector_bytes // item_bytes, height, width))
+
+    def pick(picks: Sequence[int], *sources: _Register) -> _Register:
+        held = [place for source in sources for place in source.places]
+        spread = [i * words + word for i in picks for word in range(words)]
+        value = f.shuffle(sources[0].value, spread, sources[-1].value)
+        return _Register(value, [held[i] for i in picks])
+
+    registers = [_Register(row, [(j, i) for j in range(width)]) for i, row in enumerate(rows)]
+    while (length := len(registers[0].places)) < lanes:
+        half = len(registers) // 2
+        registers = [pick(range(2 * length), *registers[i::half]) for i in range(half)]
+    count = len(registers)
+    group = min(count, max(1, 16 // item_bytes))
+    for bit in [1 << i for i in reversed(range(count.bit_length() - 1))]:
+        if bit >= group:
+            low, high = [(i & ~bit) + lanes * bool(i & bit) for i in range(lanes)], bit
+        else:
+            low = [i - i % group + i % group // 2 + lanes * (i % 2) for i in range(lanes)]
+            high = group // 2
+        for i in [i for i in range(count) if not i & bit]:
+            pair = registers[i], registers[i + bit]
+            registers[i], registers[i + bit] = [
+                pick([j + k for j in low], *pair) for k in (0, high)
+            ]
+    columns = {}
+    for register in registers:
+        ordered = pick(sorted(range(lanes), key=register.places.__getitem__), register)
+        for at in range(0, lanes, height):
+            columns[ordered.places[at][0]] = pick(range(at, at + height), ordered).value
+    return [columns[j] for j in range(width)]

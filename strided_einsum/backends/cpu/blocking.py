@@ -83,7 +83,7 @@ class Blocking:
             _, m, n, k = self._totals
             pack_a, pack_b = repays_packing(self._machine, m, n, k, sums, A, B)
             packs[A] |= pack_a
-            packs[B] |= pack_b
+            packs[B] |= pack_b and self.sizes[B] > 0
         return packs
 
     def _measure_distances(self) -> list[int]:

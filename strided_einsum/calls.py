@@ -107,7 +107,7 @@ class Call:
         if out is None or not self._direct:
             return self._deliver(self.runner(inputs), out, alpha, beta)
         if beta != 0 and beta != 1:
-            out *= library.scalar(beta, self.work_dtype, device)
+            out *= beta if type(beta) is float else library.scalar(beta, self.work_dtype, device)
         self.runner(inputs, out)
         return out
 

@@ -61,7 +61,7 @@ def contract(
     options: Options,
 ) -> Any:
     """`einsum` on tensors, which may be mixed with Python numbers and NumPy arrays."""
-    key = None
+    key = out_key = None
     if out is None and alpha == 1 and beta == 0 and modes.unwatched():
         key = subscripts, options and freeze(options) or None, len(operands), is_grad_enabled()
         for matches, planned in _RECENT.get(key, ()):
@@ -69,6 +69,14 @@ def contract(
                 if operands[0].is_cpu:  # a GPU reports the fault itself, and its calls are short
                     require_storage(operands)
                 return call.run(operands)
+    elif out is not None and modes.unwatched():
+        scalars = scalar_key(alpha, beta)
+        out_key = subscripts, freeze(options), len(operands), is_grad_enabled(), scalars
+        for matches, planned in _RECENT.get(out_key, ()):
+            if matches(*operands, out) and (call := planned()):
+                require_storage([*operands, out])
+                torch.autograd.graph.increment_version(out)
+                return call(operands, out, alpha, beta)
 
     given, operands = operands, _as_tensors(operands, out, options.get("dtype"))
     if modes.autocasting():
@@ -89,6 +97,8 @@ def contract(
         call = plan(subscripts, operands, options, out, alpha, beta)
         if out is not None:
             torch.autograd.graph.increment_version(out)
+            if out_key is not None and operands is given:
+                _remember(out_key, everything, call)
         if out is not None or alpha != 1:
             return call(operands, out, alpha, beta)
     if key is not None and operands is given:

@@ -128,6 +128,8 @@ def may_overlap(a: Array, b: Array) -> bool:
 
 
 def _end(tensor: Array) -> int:
+    if tensor.is_contiguous():
+        return int(tensor.data_ptr() + tensor.nbytes)
     last = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
     return int(tensor.data_ptr() + (last + 1) * tensor.itemsize)
 

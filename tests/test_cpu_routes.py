@@ -62,6 +62,8 @@ def draw_network(rng):
     shares = rng.dirichlet(np.full(count, rng.choice([0.5, 2, 50])))
     work = 10 ** rng.uniform(2, 5.3)
     sizes = {c: max(2, int(work**share)) for c, share in zip(string.ascii_letters, shares)}
+    if rng.random() < 0.25:  # whole vectors and cache lines
+        sizes = {c: 2 ** round(math.log2(extent)) for c, extent in sizes.items()}
 
     def some(labels):
         density = rng.choice([0.3, 0.6, 0.9])

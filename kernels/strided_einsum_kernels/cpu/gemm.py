@@ -10,7 +10,8 @@ repeats, and those are left alone when accumulating.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from math import ceil
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from typing import NamedTuple
 from . import jit, prefetch
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import BEGUN, Op, Ref, Table, resolve
+from .ops import BEGUN, LINE_BYTES, Op, Ref, Table, resolve
+from .stream import finish_stores, store_past_cache
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
 IN_A, IN_B, IN_C, REPEATS, COLUMNS = range(5)
@@ -45,6 +47,8 @@ class Tile(NamedTuple):
     long: bool = False
     #: Whether to fetch the next block from memory while this one is computed.
     ahead: bool = False
+    #: Whether to write C past the cache, if it starts on a line. Rows are then whole lines apart.
+    streams: bool = False
 
 
 def gemm(
@@ -74,11 +78,13 @@ def _kernel(f: Function, tile: Tile) -> None:
             b_columns = [b + column[IN_B] for column in columns]
             with f.loop(record[_ROWS], record[_ROWS + 1], tile.rows * _ENTRY) as row_tile:
                 rows = [row_tile.index + i * _ENTRY for i in range(tile.rows)]
-                if tile.long:
+                if tile.long and not tile.streams:
                     _fetch_tile(f, c, rows, columns)
                 a_rows = [a + row[IN_A] for row in rows]
                 totals = _sum(f, tile, a_rows, b_columns, rows)
                 _store(f, tile, totals, c, rows, columns, accumulate)
+    if tile.streams:
+        finish_stores(f)
 
 
 def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
@@ -146,14 +152,23 @@ def _store(
     accumulate: Value,
 ) -> None:
     math = Arithmetic(f, tile.dtype, tile.lanes if tile.c == "kept" else 1)
-    for adding in f.branches(accumulate):
+
+    def cells() -> Iterator[tuple[int, Value, Value]]:
+        """Each vector's row, value and address."""
         c_rows = [c + row[IN_C] for row in rows]
-        masks = [math.from_lane(row[REPEATS]) for row in rows] if adding else []
         for j, column in enumerate(columns):
             offset = column[IN_C]
             for i, row in enumerate(c_rows):
-                total = totals[j * tile.rows + i]
-                if adding:
-                    old = math.load(row + offset)
-                    total = f.select(masks[i], math.add(old, total), old)
-                f.store(total, row + offset)
+                yield i, totals[j * tile.rows + i], row + offset
+
+    for adding in f.branches(accumulate):
+        if adding:
+            masks = [math.from_lane(row[REPEATS]) for row in rows]
+            for i, total, address in cells():
+                old = math.load(address)
+                f.store(f.select(masks[i], math.add(old, total), old), address)
+            continue
+        aligned = c.op("and", LINE_BYTES - 1).compare("eq", 0)
+        for streams in f.branches(aligned) if tile.streams else [False]:
+            for _, total, address in cells():
+                (partial(store_past_cache, f) if streams else f.store)(total, address)

@@ -7,7 +7,7 @@ from itertools import chain
 
 from . import jit
 from .host import host
-from .ir import WORD, Function
+from .ir import WORD, Function, Value
 from .ops import LINE_BYTES, Op, Ref, Table, resolve
 
 _RUN_BYTES, _RUNS = 5, 6
@@ -29,12 +29,20 @@ def _kernel(f: Function) -> None:
         first = (target + (LINE_BYTES - 1)).op("and", -LINE_BYTES) - target
         end = (target + size).op("and", -LINE_BYTES) - target
         with f.loop(first, end, LINE_BYTES) as line:
-            value, pointer = f.load(_LINE, source + line.index), f.pointer(target + line.index)
-            f.do(f"store {value}, {pointer}, align {LINE_BYTES}, !nontemporal !{{i32 1}}")
+            store_past_cache(f, f.load(_LINE, source + line.index), target + line.index)
         # The lines at either end are shared with other runs, so they go through the cache.
         for start, stop in ((f.word(0), first), (end, size)):
             with f.when(start.compare("ult", stop)):
                 ends = f.pointer(target + start), f.pointer(source + start)
                 f.call("memcpy", "ptr", *ends, stop - start)
+    finish_stores(f)
+
+
+def store_past_cache(f: Function, lines: Value, address: Value) -> None:
+    """Emit a store of whole, aligned lines. `finish_stores` must follow before the op returns."""
+    f.do(f"store {lines}, {f.pointer(address)}, align {LINE_BYTES}, !nontemporal !{{i32 1}}")
+
+
+def finish_stores(f: Function) -> None:
     if host().triple.startswith("x86"):
         f.call("llvm.x86.sse.sfence", "void")

@@ -9,7 +9,7 @@ import math
 
 from strided_einsum_kernels.cpu.ops import LINE_BYTES
 
-from ...planning.axes import BATCH, K, M, N
+from ...planning.axes import BATCH, K, M, N, extent
 from .blocks import Machine, even_chunk, grow, nearest
 from .strategy import L3_BLOCKS, LONG_SUM, A, B, C, Strategy, fills, repays_packing
 from .tile_shapes import tile_shape
@@ -33,9 +33,15 @@ class Blocking:
     """
 
     def __init__(
-        self, machine: Machine, strategy: Strategy, inputs: int, threads: int, cached: float
+        self,
+        machine: Machine,
+        strategy: Strategy,
+        inputs: int,
+        threads: int,
+        cached: float,
+        far: bool,
     ) -> None:
-        """Tensors of up to `cached` elements are not prefetched."""
+        """Tensors of up to `cached` elements are not prefetched. A `far` C is not kept in cache."""
         self._machine, self._threads = machine, threads
         self.role, self.lanes = strategy.role, len(strategy.lanes)
         self.axes = [*strategy.lanes, *[axis for group in strategy.rest for axis in group]]
@@ -72,6 +78,15 @@ class Blocking:
             shares = self._shares()
             self.block = self._block(shares)
             self.task = self._task(math.prod(shares))
+        rows_apart = [extent(strategy.lanes), *[axis[C] for axis in self.axes[self.lanes :]]]
+        #: Whether the kernel writes each line of C once and whole, past the cache.
+        self.streams_c = (
+            far
+            and self.role != K
+            and not self.packs[C]
+            and self._points(self.block, K) == k
+            and not any([length * machine.item % LINE_BYTES for length in rows_apart])
+        )
 
     def _points(self, chunks: list[int], role: int) -> int:
         return math.prod([chunks[i] for i in self.groups[role]])

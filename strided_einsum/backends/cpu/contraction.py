@@ -30,19 +30,26 @@ class Contraction:
     """The ops of one step, which has one or two `inputs`.
 
     Inside a fused loop, `fetch_rate` is how many of that loop's queued cache lines to fetch for
-    each multiplication; elsewhere it is None.
+    each multiplication; elsewhere it is None. A `far` target is overwritten, and too large for
+    the cache.
     """
 
     def __init__(
-        self, machine: Machine, axes: Roles, inputs: int, threads: int, fetch_rate: float | None
+        self,
+        machine: Machine,
+        axes: Roles,
+        inputs: int,
+        threads: int,
+        fetch_rate: float | None,
+        far: bool,
     ) -> None:
         self._machine, self._inputs, self._threads = machine, inputs, threads
         strategy = choose(machine, axes, inputs)
         self._swapped, self.role = strategy.swapped, strategy.role
         self._plan = plan = Blocking(
-            machine, strategy, inputs, threads, _cached(machine, fetch_rate)
+            machine, strategy, inputs, threads, _cached(machine, fetch_rate), far
         )
-        self._packs_c, self._accumulate = plan.packs[C], False
+        self._packs_c, self._accumulate, self._far = plan.packs[C], False, far
         #: Whether each of the step's inputs, and then its target, is copied.
         self.packs = [plan.packs[t] for t in ((B, A, C) if self._swapped else (A, B, C))]
         self._fetch_rate, self._announce = fetch_rate or 0.0, list[Op]()
@@ -63,7 +70,7 @@ class Contraction:
         """Queue, before each block, the next block of each streamed tensor that changes with it."""
         plan = self._plan
         whole = [all(plan.block[i] >= plan.task[i] for i in group) for group in plan.groups]
-        changes = {A: True, B: whole[M], C: whole[K]}
+        changes = {A: True, B: whole[M], C: whole[K] and not plan.streams_c}
         blocks = [
             (t - 1, [(n, axis[t]) for n, axis in zip(plan.block, plan.axes)], t == C)
             for t in plan.streamed
@@ -82,7 +89,9 @@ class Contraction:
             steps[i] = copies * size
             copies *= -(-plan.extents[i] // plan.task[i])
         points = fuse([(axes[i][0], axes[i][C], 0, plan.axes[i][C]) for i in kept], C)
-        total = Contraction(machine, Roles([], points, [], [(copies, size, 0, 0)]), 1, 1, None)
+        total = Contraction(
+            machine, Roles([], points, [], [(copies, size, 0, 0)]), 1, 1, None, False
+        )
         self._packs_c = False
         with machine.scratch(copies * size) as buffer:
             inner = [*refs[:2], buffer]
@@ -104,10 +113,9 @@ class Contraction:
         machine, kept = self._machine, self._kept()
         dense, size = _restrided(axes, C, kept, self._plan.lanes, machine.lanes)
         outward = [(axes[i][0], dense[i][C], axes[i][C]) for i in kept]
-        far = self._plan.sizes[C] > machine.far and not self._accumulate
         with machine.scratch(size) as buffer:
             ops = [self._sum_blocks(dense, [*refs[:2], buffer])]
-            ops.append(copy_out(machine, outward, [buffer, refs[2]], far, TARGET))
+            ops.append(copy_out(machine, outward, [buffer, refs[2]], self._far, TARGET))
             if self._accumulate:
                 inward = [(n, target, source) for n, source, target in outward]
                 ops.insert(0, copy_block(machine, inward, [refs[2], buffer]))
@@ -144,7 +152,8 @@ class Contraction:
         def kernel(axes: list[Axis], refs: list[Ref]) -> Op:
             rest = Roles(*[[axes[i] for i in g] for g in (others[BATCH], rows, *others[N:])])
             shape = extent(axes[:lanes]), self.role, rest, self._inputs
-            op = tiled(machine, *shape, refs, self._accumulate, fetches)
+            streams = plan.streams_c and shape[0] * machine.item % LINE_BYTES == 0
+            op = tiled(machine, *shape, refs, self._accumulate, fetches, streams)
             return sequence([*self._announce, op])
 
         if not plan.packs[A]:

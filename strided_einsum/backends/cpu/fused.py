@@ -72,7 +72,8 @@ class FusedLoop:
             for step in self._steps:
                 block = Step(tuple(map(shrink, step.inputs)), shrink(step.target), step.accumulate)
                 at = [inside.get(x.buffer) or outside[id(x)] for x in (*step.inputs, step.target)]
-                op, report = build(machine, block, sizes, at, 1, self._count, rate)
+                last = step is self._steps[-1]
+                op, report = build(machine, block, sizes, at, 1, last, self._count, rate)
                 ops.append(op)
                 reports.append(report)
         self._reports = self._reports or reports

@@ -30,10 +30,14 @@ def build(
     sizes: Sequence[int] | Mapping[int, int],
     refs: list[Ref],
     threads: int,
+    whole: bool = True,
     repeats: int = 1,
     fetch_rate: float | None = None,
 ) -> tuple[Op, StepReport]:
-    """The op for `step`, whose inputs and target are at `refs`, on at most `threads` threads."""
+    """The op for `step`, whose inputs and target are at `refs`, on at most `threads` threads.
+
+    In a fused loop it runs `repeats` times, and only the last step's target is a `whole` tensor's.
+    """
     axes, inputs = roles(step, sizes), len(step.inputs)
     batch, m, n, k = [extent(group) for group in axes]
     elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
@@ -56,7 +60,8 @@ def build(
     elif moves:
         op, kernel, copied = copy(machine, moved, refs, threads), "copy", m
     else:
-        contraction = Contraction(machine, axes, inputs, threads, fetch_rate)
+        far = whole and not step.accumulate and repeats * elements[2] > machine.far
+        contraction = Contraction(machine, axes, inputs, threads, fetch_rate, far)
         op, packs = contraction.op([refs[0], *refs[-2:]], step.accumulate), contraction.packs
         kernel = "reduce" if inputs == 1 else _KERNELS[contraction.role]
         if any(packs):

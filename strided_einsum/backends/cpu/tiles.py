@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.gemm import COLUMNS, Tile, gemm
-from strided_einsum_kernels.cpu.ops import Op, Ref, Table
+from strided_einsum_kernels.cpu.ops import LINE_BYTES, Op, Ref, Table
 
 from ...planning.axes import BATCH, Axis, K, M, Roles, extent, fuse, offsets
 from .blocks import Machine, nearest, vector_width
@@ -27,10 +27,11 @@ def tiled(
     refs: list[Ref],
     accumulate: bool,
     fetches: float,
+    streams: bool,
 ) -> Op:
     """The op for a block with `length` lanes in `role`, and the `rest` of its axes.
 
-    It takes `fetches` lines from the prefetch queue.
+    It takes `fetches` lines from the prefetch queue. With `streams`, C is in whole lines.
     """
     item, width = machine.item, vector_width(length, machine.lanes)
     count = -(-length // width)
@@ -68,6 +69,7 @@ def tiled(
     b = "none" if inputs == 1 else "scalar" if role == M else "vector"
     c = "kept" if role != K else "ragged" if repeats else "summed"
     flags = b, per_row, c, terms >= _LONG_SUM and role != K, fetches > 0
+    flags += (streams and width * item % LINE_BYTES == 0,)
     outer_table, ops = _table(outer, item), []
     for tile_columns, some_columns in _whole_tiles(_table(columns, item), wide):
         for tile_rows, some_rows in _whole_tiles(row_table, tall):

@@ -20,6 +20,13 @@ def configured_workers() -> int:
     return int(joblib.effective_n_jobs(None)) if joblib else 1
 
 
+def is_forked_worker() -> bool:
+    """Whether this is a process that `multiprocessing` has forked."""
+    import multiprocessing
+
+    return isinstance(multiprocessing.current_process(), multiprocessing.context.ForkProcess)
+
+
 def in_order(tasks: Iterable[Callable[[], T]], workers: int, **settings: Any) -> Iterator[T]:
     """Each task's result. Tasks are drawn as workers need them. `settings` are `Parallel`'s."""
     import joblib

@@ -134,6 +134,7 @@ def plan(
 
 def permuted(tensor: Tensor, order: Sequence[int], threads: int | None) -> Any:
     """`permute` without `out`: always a new tensor."""
+    require_dense(tensor, "a")
     subscripts, view = ((tuple(range(len(order))),), tuple(order)), tensor.permute(tuple(order))
     if modes.bare([tensor]) and not (tensor.requires_grad and is_grad_enabled()):
         out = _TORCH.empty(view.shape, c_strides(view.shape), view.dtype, str(view.device))
@@ -249,7 +250,9 @@ def _autocast(subscripts: Subscripts, operands: Sequence[Tensor]) -> list[Tensor
 
 def _as_tensors(operands: Sequence[Any], out: Any, dtype: Any) -> Sequence[Tensor]:
     """`operands` itself if it needs no conversion. CPU scalars follow the other tensors."""
-    if out is not None and not isinstance(out, Tensor):
+    if isinstance(out, Tensor):
+        require_dense(out, "out")
+    elif out is not None:
         raise TypeError(f"out must be a tensor, as the operands are, not {type(out).__name__}")
     found = [x for x in operands if isinstance(x, Tensor)]
     like = next((x for x in found if not x.is_cpu), found[0])
@@ -267,7 +270,7 @@ def _as_tensors(operands: Sequence[Any], out: Any, dtype: Any) -> Sequence[Tenso
 def _as_tensor(x: Any, position: int, like: Tensor) -> Any:
     """`x` as a tensor, unless it is a Python number."""
     if isinstance(x, Tensor):
-        require_dense(x, position)
+        require_dense(x, f"operand {position}")
         return x.to(like.device) if x.is_cpu and not like.is_cpu and not x.ndim else x
     if is_number(x):
         return x

@@ -41,6 +41,14 @@ def test_workers_do_not_change_a_sum(lattice, backend):
     near(first, se.einsum(LATTICE.equation, *operands), operands[0])
 
 
+def test_torch_operations_run_in_forked_workers(rng):
+    a, b = make(rng, "torch", [(400, 4), (4, 400)])
+    want = a.cpu() @ b.cpu() + 0  # starts torch's threads, which a forked child lacks
+    with joblib.parallel_config(backend="multiprocessing", n_jobs=2):
+        got = se.einsum("ab,bc", a.cpu(), b.cpu(), sliced="b", engine="array")
+    near(got.to(DEVICE), host(want), a)
+
+
 def test_a_loky_pool_that_cotengra_has_made_is_replaced(lattice):
     get_reusable_executor().shutdown()
     assert get_reusable_executor(max_workers=2).submit(abs, -1).result() == 1

@@ -26,6 +26,10 @@ strides = torch.Tensor.stride
 _storage, _storage_bytes = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+#: The names of the dtypes that NumPy lacks, such as bfloat16.
+_OWN_DTYPES = {
+    name for name, x in vars(torch).items() if type(x) is torch.dtype and name not in np.sctypeDict
+}
 _HUGE_PAGE_BYTES = 2 << 20
 #: What planning assumes of an extent that depends on data.
 _UNKNOWN_EXTENT = 64
@@ -58,7 +62,10 @@ def _example(size: Any) -> int:
 def as_dtype(spec: Any) -> Dtype:
     if isinstance(spec, torch.dtype):
         return spec
-    return torch.bfloat16 if spec == "bfloat16" else getattr(torch, np.dtype(spec).name)
+    name = spec if str(spec) in _OWN_DTYPES else np.dtype(spec).name
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise TypeError(f"torch has no dtype {name}")
+    return dtype
 
 
 def dtype_name(dtype: Dtype) -> str:
@@ -134,14 +141,12 @@ def _end(tensor: Array) -> int:
     return int(tensor.data_ptr() + (last + 1) * tensor.itemsize)
 
 
-def require_dense(tensor: Array, position: int) -> None:
+def require_dense(tensor: Array, name: str) -> None:
     """Refuse a tensor whose values are not its stored numbers at its strides."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else ""
-        raise TypeError(
-            f"operand {position} {f'is {kind}' if kind else f'has layout {tensor.layout}'}: "
-            "make it a plain dense tensor first"
-        )
+        fault = f"is {kind}" if kind else f"has layout {tensor.layout}"
+        raise TypeError(f"{name} {fault}: make it a plain dense tensor first")
 
 
 def require_storage(tensors: Sequence[Array]) -> None:

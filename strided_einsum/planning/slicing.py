@@ -52,6 +52,11 @@ def slice_to_fit(
 ) -> Costs:
     """`tree` with as many more slices as `limits` need. Without `reshape` the pairing is kept."""
     costs = Costs(tree)
+    if not reshape and (fewest := _fewest_slices(costs, limits)) > _MAX_SLICES:
+        raise TooLarge(
+            f"the memory limit cannot be met: intermediates of up to {scientific(costs.width)} "
+            f"elements would need at least {scientific(fewest)} slices"
+        )
     while (target := limits.target(costs)) is not None:
         cut = _best_cut(costs, target, objective, draw)
         if cut is None:
@@ -85,6 +90,16 @@ def reslice(
         limit = max(costs.width, 1) if limits.width == math.inf else int(limits.width)
         tree = replace(tree, merges=reshape(tree, limit))
     return slice_to_fit(tree, limits, objective, reshape, draw)
+
+
+def _fewest_slices(costs: Costs, limits: Limits) -> int:
+    """A lower bound: intermediates that share no label each need cuts of their own."""
+    most, fewest, taken = min(limits.width, limits.peak), costs.tree.slices, set[int]()
+    for legs, elements in zip(costs.legs, costs.held):
+        if elements > most and taken.isdisjoint(legs):
+            taken |= legs
+            fewest *= elements // max(int(most), 1)
+    return fewest
 
 
 def _best_cut(

@@ -48,7 +48,7 @@ def describe(
         elif torch and isinstance(x, torch.Tensor):
             from ..libraries.torch import require_dense
 
-            require_dense(x, i)
+            require_dense(x, f"operand {i}")
             described.append(lib.describe(x))
         elif lib.NAME == "numpy":
             described.append(lib.describe(as_array(x, f"operand {i}")))
@@ -73,12 +73,16 @@ def describe(
 
 def _is_shape(operand: Any, shapes: bool | None) -> bool:
     if shapes is None:
-        return isinstance(operand, tuple) and all(isinstance(n, Integral) for n in operand)
+        return isinstance(operand, tuple) and _all_integers(operand)
     return shapes
 
 
+def _all_integers(values: Sequence[Any]) -> bool:
+    return all([type(n) is int or isinstance(n, Integral) for n in values])
+
+
 def _checked_shape(shape: Any, position: int) -> tuple[int, ...]:
-    if not isinstance(shape, tuple | list) or not all(isinstance(n, Integral) for n in shape):
+    if not isinstance(shape, tuple | list) or not _all_integers(shape):
         raise TypeError(f"operand {position} must be a shape, a tuple of integers")
     if min(shape, default=0) < 0:
         raise ValueError(f"operand {position} has a negative extent in its shape {tuple(shape)}")

@@ -49,6 +49,10 @@ class Cargo:
     def body(self) -> Body:
         """The body for the operands as they arrived, and for this worker's share of the cores."""
         job = self.job
+        if job.library == "torch" and pool.is_forked_worker():
+            import torch
+
+            torch.set_num_threads(1)  # its OpenMP threads do not survive a fork, and it would hang
         arrays = [x.array if type(x) is Scaled else x for x in self.operands]
         strides = tuple(map(library(job.library).strides, arrays))
         threads = min(job.threads, default_threads())

@@ -39,7 +39,7 @@ def anneal_sliced(
         # While it is hot, a tree is about a bit wider than it will end.
         too_wide, fits = width > limit + (progress < 0.8) + 0.01, width < limit + 0.01
         labels.exchange(more=0 if step % period else too_wide - fits)
-        annealer.measure(board.leaves & labels.mask())
+        annealer.measure(labels.mask())
         now = replace(objective, limit=round(2 ** min(limit, 1000)))
         annealer.sweep(now, schedule.coldness(progress), _SWEEPS)
         found = annealer.best()
@@ -73,7 +73,7 @@ class _Labels:
 
     def exchange(self, more: int) -> None:
         """Swap a label whose slices repeat much work for a better one, and slice `more` in all."""
-        self._annealer.measure(self._annealer.board.leaves)
+        self._annealer.measure()
         drop = min(1 + (more < 0), int(self.sliced.sum()))
         for _ in range(drop):
             saved = -np.log2(self._shares() * (1 - 1 / self._extents) + 1 / self._extents)

@@ -81,8 +81,7 @@ def elimination_start(
         return None
     row_of, score, near, far = np.zeros((4, 64 * board.words), np.int64)
     row_of[labels] = np.arange(len(labels))
-    rows = board.rows(len(labels))
-    np.bitwise_or.at(rows, row, board.leaves[board.tensors])
+    rows = _neighbours(board, row, len(labels))
     order = np.setdiff1d(labels, board.output, assume_unique=True)
     arrays = board.weights, rows, row_of, score, near, far
     work = int(min(seconds, _MAX_SECONDS) * board.count / board.sweep_seconds * 3)
@@ -96,6 +95,18 @@ def elimination_start(
         holders[label].append(tensor)
     groups = [holders.pop(label) for label in order.tolist()]
     return _gather(board.count, [*groups, *holders.values(), range(board.count)])
+
+
+def _neighbours(board: Board, row: np.ndarray, count: int) -> np.ndarray:
+    """Rows in which `row[pin]` holds all labels of the pin's tensor."""
+    nodes, places, bits = board.entries
+    first, end = np.searchsorted(nodes, [board.tensors, board.tensors + 1])
+    rows = board.rows(count)
+    for rank in range((end - first).max(initial=0)):
+        pins = np.flatnonzero(first + rank < end)
+        entry = first[pins] + rank
+        np.bitwise_or.at(rows.reshape(-1), row[pins] * board.words + places[entry], bits[entry])
+    return rows
 
 
 def _gather(count: int, groups: Iterable[Iterable[int]]) -> Candidate:

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 
 #: Networks this small are always solved exactly, and those up to `FEW` are never annealed.
 _TINY, FEW = 5, 9
-#: "auto" loads the compiled search only if the greedy tree has this much time to save.
-WORTH_SECONDS = 4e-4
+#: "auto" anneals only if the greedy tree has this much time to save, in all and per operand. A call
+#: takes about the latter to pass an operand on.
+WORTH_SECONDS, _WORTH_PER_OPERAND = 4e-4, 2e-6
 #: "auto" spends this share of the predicted run time, within these bounds on the effort.
 _SHARE, _EFFORT_PER_OPERAND, _MAX_EFFORT, _HOPELESS_EFFORT = 0.7, 4e-5, 30.0, 1.5
 #: Where the first round gains this much, trees differ widely, and the least effort is multiplied.
@@ -45,6 +46,9 @@ class Search:
         self.objective = Objective.time(machine) if options.minimize == "time" else Objective()
         self._began = time.perf_counter()
         self._spent = 0.0
+        #: How long the greedy pass took. Setting up to anneal takes about as long, and so does the
+        #: caller's work around the search, which counts towards `max_time`.
+        self._pass_seconds = 0.0
         self._name = options.optimize
         if self._name == "auto" and (options.max_time or options.effort):
             self._name = "anneal"
@@ -68,6 +72,7 @@ class Search:
         if self._name != "greedy" and count <= (_TINY if self._name == "auto" else FEW):
             return self._exact(None)
         best = greedy_merges(network)
+        self._pass_seconds = time.perf_counter() - self._began
         if self._name == "optimal":
             return self._optimal(best, share)
         if self._name == "auto" and count <= FEW:
@@ -88,7 +93,8 @@ class Search:
         elif not options.effort and not options.max_time:
             most = _MAX_EFFORT if run_seconds < HOPELESS_SECONDS else _HOPELESS_EFFORT
             return Budget(min(_SHARE * run_seconds, most))
-        seconds = (options.max_time or math.inf) - (time.perf_counter() - self._began)
+        passed = time.perf_counter() - self._began + self._pass_seconds
+        seconds = (options.max_time or math.inf) - passed
         return Budget(max(effort - self._spent, 1e-4), max(seconds, 1e-4))
 
     def annealed(self, best: Merges, budget: Budget, limit: int | None = None) -> Merges:
@@ -112,6 +118,9 @@ class Search:
         return best
 
     def _improved(self, best: Merges, objective: Objective, budget: Budget) -> Merges:
+        # Under a limit, slicing a greedy tree would take longer still, and might fail.
+        if budget.seconds < self._pass_seconds / 2 and not self.options.limits_memory:
+            return best
         self._spent += budget.effort if budget.effort < math.inf else 0
         return self._population.improve(best, objective, budget)
 
@@ -134,7 +143,8 @@ class Search:
     def _in_proportion(self, best: Merges) -> Merges:
         """Search in ever longer rounds, while the run is long enough and the rounds still pay."""
         seconds = self._gain(best)
-        if seconds < WORTH_SECONDS and self.options.minimize == "time":
+        worth = max(WORTH_SECONDS, _WORTH_PER_OPERAND * len(self.network.inputs))
+        if seconds < worth and self.options.minimize == "time":
             return best
         effort, idle = _EFFORT_PER_OPERAND * len(self.network.inputs), 0
         least = 0.0

@@ -47,13 +47,14 @@ class Board:
         self.sweep_seconds = self.count * (11 + 0.35 * self.words) * 1e-9
 
     @cached_property
-    def leaves(self) -> np.ndarray:
-        """A row for each tensor, and then one for the output."""
-        rows = np.zeros((self.count + 1, self.words), np.int64)
+    def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The node, place and bits of each word that is not zero, for the leaves and the root."""
         labels = np.concatenate([self.labels, self.output])
-        row = np.concatenate([self.tensors, np.full_like(self.output, self.count)])
-        np.bitwise_or.at(rows.reshape(-1), row * self.words + (labels >> 6), 1 << (labels & 63))
-        return rows
+        nodes = np.concatenate([self.tensors, np.full_like(self.output, 2 * self.count - 2)])
+        words, which = np.unique(nodes * self.words + (labels >> 6), return_inverse=True)
+        bits = np.zeros_like(words)
+        np.bitwise_or.at(bits, which, 1 << (labels & 63))
+        return *np.divmod(words, self.words), bits
 
     def rows(self, count: int) -> np.ndarray:
         """Empty rows that start on cache lines."""
@@ -123,10 +124,10 @@ class Annealer:
         arrays = board.weights, self.kids, self.rows, self.cost, self._size
         self._state = board.count, board.words, *[array.ctypes.data for array in arrays]
 
-    def measure(self, leaves: np.ndarray) -> None:
-        """Start afresh from the current tree, with these rows for the tensors and the output."""
-        count = self.board.count
-        self.rows[:count], self.rows[2 * count - 2] = leaves[:-1], leaves[-1]
+    def measure(self, mask: np.ndarray | None = None) -> None:
+        """Start afresh from the current tree, counting only the labels in the row `mask`."""
+        nodes, places, bits = self.board.entries
+        self.rows[nodes, places] = bits if mask is None else bits & mask[places]
         self._best[0] = _NEVER
         call("anneal", "measure", *self._state, self._order)
 
@@ -146,7 +147,7 @@ def anneal(
 ) -> Candidate:
     """The best tree seen on the way from `start`, which is never worse than it."""
     annealer = Annealer(board, start, seed)
-    annealer.measure(board.leaves)
+    annealer.measure()
     longest = min(_CALL_SECONDS, schedule.seconds / _COOLING_STEPS) / board.sweep_seconds
     sweeps = math.ceil(min(longest, max(schedule.sweeps / _COOLING_STEPS, 8)))
     for progress in schedule.steps(sweeps):

@@ -48,6 +48,10 @@ class TestValues:
             se.einsum("ab,bc,cd->ad", *operands, sliced=sliced, out=out, alpha=alpha, beta=beta)
             near(out, alpha * want + (beta * old.T if beta else 0), out)
 
+    @cases("dtype", ["u2", "u8"])
+    def test_wide_unsigned_torch_integers(self, rng, dtype):
+        verify("ab,bc", *make(rng, "torch", [(3, 5), (5, 2)], dtype), sliced="b")
+
     def test_objects(self):
         a = np.arange(9, dtype=object).reshape(3, 3) * 10**20
         assert (se.einsum("ab,bc,cd", a, a, a, memory_limit=2) == a @ a @ a).all()

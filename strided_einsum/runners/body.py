@@ -55,8 +55,14 @@ class Body:
             if isinstance(value, np.generic):  # whose integer sums would warn when they wrap
                 value = np.asarray(value)
             term = value.to(self._wide) if self.widens else value
-            total = term if total is None else total + term
+            total = term if total is None else self.add(total, term)
         return total
+
+    def add(self, a: Array, b: Array) -> Array:
+        """`a + b`, which torch lacks for wide unsigned integers."""
+        if self.job.library == "torch" and self.job.dtype.startswith("uint"):
+            return library("torch").add_into(a.clone(), b)
+        return a + b
 
     def _views(self, operands: Sequence[Array], ranges: Window) -> list[Array]:
         views = list(operands)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -127,14 +126,16 @@ class SlicedRunner:
 
     def _collect(self, totals: Iterator[Array], out: Array) -> Array:
         """Add up each block's batches into `out`."""
-        tree, exponents = self._body.job.tree, []
+        tree, add, exponents = self._body.job.tree, self._body.add, []
         for first in range(0, tree.slices, self._terms):
-            total = reduce(operator.add, islice(totals, -(-self._terms // self._batch)))
+            total = reduce(add, islice(totals, -(-self._terms // self._batch)))
             index = index_of(tree.network.output, window(tree, first))
             if self._strips:
                 exponents.append((index, total.exponent))
                 total = total.array
-            self._library.assign(out[index], out[index] + total if self._job.accumulate else total)
+            self._library.assign(
+                out[index], add(out[index], total) if self._job.accumulate else total
+            )
         next(totals, None)  # lets joblib see that it has finished
         return Scaled.assembled(out, exponents) if self._strips else out
 

@@ -73,6 +73,17 @@ def draw_network(rng):
     return terms, some(sorted({*"".join(terms)})), sizes
 
 
+def draw_chain(rng):
+    """One large tensor and many small ones, which mostly sum nothing."""
+    extents = rng.choice([2, 2, 3, 4, 5, 17, 64, 150], 16)
+    sizes = dict(zip(string.ascii_letters, extents[np.cumprod(extents, dtype="f8") < 5e4].tolist()))
+    whole = "".join(sizes)
+    factors = ["".join(rng.permutation(list(whole))[: rng.integers(3)]) for _ in range(8)]
+    terms = [whole[rng.integers(2) :], *rng.choice([*factors, whole], rng.integers(2, 12))]
+    kept = [c for c in whole if c in "".join(terms) and rng.random() < 0.9]
+    return terms, "".join(kept), sizes
+
+
 def draw_array(rng, shape, dtype, writable=False):
     values = np.asarray(rng.integers(-1, 2, shape)).astype(dtype)
     if values.dtype.kind == "c":
@@ -91,13 +102,17 @@ def draw_array(rng, shape, dtype, writable=False):
 def check_case(seed, patch):
     rng = np.random.default_rng(seed)
     force_route(patch, rng)
-    terms, output, sizes = draw_network(rng)
+    chain = rng.random() < 0.15
+    terms, output, sizes = draw_chain(rng) if chain else draw_network(rng)
     equation, dtype = f"{','.join(terms)}->{output}", np.dtype(rng.choice(DTYPES))
-    narrower = [x for x in DTYPES if np.can_cast(x, dtype)] if rng.random() < 0.3 else [dtype]
+    narrower = [x for x in DTYPES if np.can_cast(x, dtype) and x != "u2"]  # 65535 would round
+    narrower = narrower if rng.random() < 0.3 else [dtype]
     dtypes = rng.permutation([dtype, *rng.choice(narrower, len(terms) - 1)])
     operands = [draw_array(rng, [sizes[c] for c in t], x)[0] for t, x in zip(terms, dtypes)]
     want = np.einsum(equation, *[x.astype(dtype) for x in operands])
     options = {"engine": "compiled", "threads": int(rng.choice([1, 2, 3, 7])), "optimize": "greedy"}
+    if chain:
+        options["optimize"] = [(0, len(terms) - i if i > 1 else 1) for i in range(1, len(terms))]
     if rng.random() < 0.5:
         got = se.einsum(equation, *operands, order=rng.choice(["K", "C"]), **options)
         assert np.array_equal(got, want), f"seed {seed}"
@@ -135,6 +150,17 @@ def test_a_chain_is_fused_and_never_stored_whole():
     assert np.array_equal(plan(state, *gates), want)
     assert Counter("fused" in line for line in str(plan).splitlines())[True] == 4
     assert plan.info.peak_bytes < 1.5 * state.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c8"])
+def test_a_chain_of_products_is_one_step_in_the_given_order(dtype):
+    huge = np.finfo(dtype).max / 4
+    state = np.full((3,) * 10, 4 / huge, dtype)
+    factors = [np.full(3, value, dtype) for value in (huge, huge / 16, 1 / 8)]
+    equation, path = "abcdefghij,a,j,e->abcdefghij", [(0, 1), (0, 2), (0, 1)]
+    plan = se.plan(equation, state, *factors, optimize=path)
+    assert "product of 4" in str(plan)
+    np.testing.assert_allclose(plan(state, *factors), huge / 32, rtol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(3_000_000,), (1_000_000, 3), (700, 4099)])

@@ -49,15 +49,24 @@ class Arithmetic:
         if self._float:
             name = f"llvm.fmuladd.v{self._count}f{self._bits}"
             return self._f.call(name, self._type, a, b, total)
-        return self.add(total, a.op("and" if self._dtype == "bool" else "mul", b))
+        return self.add(total, self.multiply(a, b))
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        if self.parts == 1:
+            return a.op("fmul" if self._float else "and" if self._dtype == "bool" else "mul", b)
+        # Spelled so that LLVM finds x86's alternating multiply-add.
+        straight = a.op("fmul contract", self.spread(b, 0))
+        crossed = self._swapped(a).op("fmul", self.spread(b, 1))
+        real, imaginary = [straight.op(f"{name} contract", crossed) for name in ("fsub", "fadd")]
+        picks = [i + i % 2 * self._count for i in range(self._count)]
+        return self._f.shuffle(real, picks, imaginary)
 
     def combine(self, totals: list[Value]) -> Value:
         """The vector that the per-part sums stand for."""
         if len(totals) == 1:
             return totals[0]
-        swapped = self._f.shuffle(totals[1], [i ^ 1 for i in range(self._count)])
         signs = self._f.vector(self._scalar, ["-1.0", "1.0"] * self.lanes)
-        return self.multiply_add(swapped, signs, totals[0])
+        return self.multiply_add(self._swapped(totals[1]), signs, totals[0])
 
     def sum_lanes(self, vector: Value) -> Value:
         """A vector of one element: the sum of `vector`'s."""
@@ -75,6 +84,9 @@ class Arithmetic:
         bound = f.shuffle(f.cast("bitcast", narrow, f"<1 x {integer}>"), [0] * self._count)
         lanes = f.vector(integer, [i // self.parts for i in range(self._count)])
         return lanes.compare("sge", bound)
+
+    def _swapped(self, vector: Value) -> Value:
+        return self._f.shuffle(vector, [i ^ 1 for i in range(self._count)])
 
     def _truth(self, vector: Value) -> Value:
         if self._dtype != "bool":

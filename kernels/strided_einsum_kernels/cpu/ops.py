@@ -43,13 +43,13 @@ class Op:
             self.size_bytes += part.size_bytes if isinstance(part, Op) else WORD * len(part)
 
     @staticmethod
-    def with_tables(words: list[int], tables: Iterable[Table]) -> Op:
-        """`words`, followed by the start and end address of each table."""
+    def with_tables(words: list[int], tables: Iterable[Table], tail: Iterable[int] = ()) -> Op:
+        """`words`, the start and end address of each table, and `tail`."""
         stored = [array("q", table.tobytes()) for table in tables]
         for table in stored:
             start, count = table.buffer_info()
             words += (start, start + WORD * count)
-        return Op(words, stored)
+        return Op([*words, *tail], stored)
 
 
 def resolve(record: Value, frame: Value, count: int) -> list[Value]:

@@ -11,6 +11,7 @@ from .blocks import Machine
 from .buffers import place_buffers
 from .fused import FusedLoop
 from .fusion import fuse_steps
+from .products import merge_products
 from .steps import build
 
 #: The slots of a run's frame: the arena, and then the operands and the result.
@@ -19,6 +20,7 @@ ARENA, OPERANDS = HEADER, HEADER + 1
 
 def assemble(machine: Machine, program: Program, threads: int) -> tuple[Op, int, list[StepReport]]:
     """The op that runs `program`, the bytes of its arena, and a report of each step."""
+    program = merge_products(machine, program)
     groups = fuse_steps(machine, program, threads)
     stages = [[program.steps[i] for i in group.steps] for group in groups]
     lasting = {stage[-1].target.buffer for stage in stages} & program.intermediates.keys()

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product, repeat
 
+import numpy as np
 from strided_einsum_kernels.cpu import control
 from strided_einsum_kernels.cpu.host import host
-from strided_einsum_kernels.cpu.ops import HEADER, LINE_BYTES, SCRATCH, Op, Ref
+from strided_einsum_kernels.cpu.ops import HEADER, LINE_BYTES, SCRATCH, Op, Ref, Table
 from strided_einsum_kernels.cpu.prefetch import QUEUE_BYTES
 
 from ...job import ITEM_BYTES
-from ...planning.axes import Axis
+from ...planning.axes import Axis, extent
 from ...program import View
 
 #: Builds the op for one block, given its axes and where its tensors start.
@@ -53,6 +54,16 @@ class Machine:
         yield SCRATCH, start
         self._top = start
 
+    def even_blocks(
+        self, axes: Sequence[Axis], distances: Sequence[int], threads: int
+    ) -> list[int]:
+        """The chunks for a step that visits each element once, with the nearest axes whole."""
+        chunks, size = [1] * len(axes), extent(axes)
+        limit = min(self.block // 2, max(size // (2 * threads), 1) if threads > 1 else size)
+        units = [self.lanes if distance == 1 else 1 for distance in distances]
+        grow(chunks, range(len(axes)), [axis[0] for axis in axes], distances, limit, units)
+        return chunks
+
     def loop(
         self,
         axes: Sequence[Axis],
@@ -78,15 +89,15 @@ class Machine:
         cuts = []
         ragged: list[int] = []
         for i in cut:
-            extent, *strides = axes[i]
+            points, *strides = axes[i]
             last_body = 0
-            if extent % chunks[i]:
+            if points % chunks[i]:
                 last_body = 1 << len(ragged)
                 ragged.append(i)
             steps = [s * chunks[i] * item for s, item in zip(strides, items or repeat(self.item))]
             if moves_last and i in moves_last:
                 steps[-1] = moves_last[i] * self.item
-            cuts.append(control.Cut(-(-extent // chunks[i]), steps, summed, last_body))
+            cuts.append(control.Cut(-(-points // chunks[i]), steps, summed, last_body))
         block = [(min(chunk, axis[0]), *axis[1:]) for chunk, axis in zip(chunks, axes)]
         inner = [(HEADER + slot, 0) for slot in range(len(refs))]
         bodies = []
@@ -105,6 +116,11 @@ def vector_width(length: int, widest: int) -> int:
 
 def vector_count(length: int, widest: int) -> int:
     return -(-length // vector_width(length, widest))
+
+
+def vector_starts(length: int, width: int) -> Table:
+    """Where the vectors of a run start. The last is moved back, so that it ends with the run."""
+    return np.minimum(np.arange(0, length, width), length - width)
 
 
 def nearest(axis: Axis) -> int:

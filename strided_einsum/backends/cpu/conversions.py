@@ -13,10 +13,10 @@ from strided_einsum_kernels.cpu.convert import convert
 from strided_einsum_kernels.cpu.ops import Op, Ref
 
 from ...job import ITEM_BYTES, Job
-from ...planning.axes import Axis, dense_strides, extent, fuse, offsets
+from ...planning.axes import Axis, dense_strides, fuse, offsets
 from ...planning.lowering import label_strides
 from ...program import Program, Step, View
-from .blocks import Machine, grow, vector_width
+from .blocks import Machine, vector_width
 
 
 def with_conversions(job: Job, lower: Callable[[Job], Program]) -> Program:
@@ -62,10 +62,7 @@ def conversion(
 ) -> Op:
     """Convert from `refs[0]` to `refs[1]`. Axes are `(extent, source stride, target stride)`."""
     axes, items = fuse(axes, 2), [ITEM_BYTES[dtype] for dtype in dtypes]
-    chunks, size = [1] * len(axes), extent(axes)
-    limit = min(machine.block // 2, max(size // (2 * threads), 1) if threads > 1 else size)
-    extents, distances = [axis[0] for axis in axes], [abs(axis[2]) for axis in axes]
-    grow(chunks, range(len(axes)), extents, distances, limit, [1] * len(axes))
+    chunks = machine.even_blocks(axes, [abs(axis[2]) for axis in axes], threads)
 
     def body(block: list[Axis], at: list[Ref]) -> Op:
         scaled = [(n, source * items[0], target * items[1]) for n, source, target in block]

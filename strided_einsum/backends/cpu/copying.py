@@ -14,7 +14,7 @@ from strided_einsum_kernels.cpu.stream import stream
 from strided_einsum_kernels.cpu.transpose import transpose
 
 from ...planning.axes import Axis, extent, fuse, offsets
-from .blocks import Machine, grow, nearest, vector_count, vector_width
+from .blocks import Machine, nearest, vector_count, vector_starts, vector_width
 from .lookahead import pages
 
 SOURCE, TARGET = 1, 2
@@ -30,11 +30,7 @@ def copy(machine: Machine, axes: Sequence[Axis], refs: list[Ref], threads: int) 
     """Copy a tensor of any size from `refs[0]` to `refs[1]`."""
     axes = fuse(axes, TARGET)
     size = extent(axes)
-    chunks = [1] * len(axes)
-    limit = min(machine.block // 2, max(size // (2 * threads), 1) if threads > 1 else size)
-    units = [machine.lanes if nearest(axis) == 1 else 1 for axis in axes]
-    extents, distances = [axis[0] for axis in axes], [nearest(axis) for axis in axes]
-    grow(chunks, range(len(axes)), extents, distances, limit, units)
+    chunks = machine.even_blocks(axes, [nearest(axis) for axis in axes], threads)
     far = size > machine.far
 
     def body(block: list[Axis], at: list[Ref]) -> Op:
@@ -89,7 +85,7 @@ def copy_block(
         run = axes.pop(0)[0] * item
         if run >= machine.vector_bytes or run & (run - 1):
             width = vector_width(run, machine.vector_bytes)
-            starts = _starts(run, width)[:, None].repeat(2, 1)
+            starts = vector_starts(run, width)[:, None].repeat(2, 1)
             return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead)
         item = run
     reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
@@ -132,7 +128,7 @@ def _vectors(run: list[Axis], tensor: int, widest: int) -> Table:
     """For each vector of a run of `tensor`: its offset, then its items' in the other tensor."""
     table = offsets(run, 2)
     width = vector_width(len(table), widest)
-    starts = _starts(len(table), width)[:, None]
+    starts = vector_starts(len(table), width)[:, None]
     return np.hstack([table[starts, tensor - 1], table[starts + np.arange(width), 2 - tensor]])
 
 
@@ -155,9 +151,3 @@ def _op(
         columns = [0] + [1] * (writes.shape[1] - 1)
         writes = (offsets(rest[:inner], 2)[:, None, columns] + writes).reshape(-1, len(columns))
     return transpose(item, refs, offsets(rest[inner:], 2), reads, writes, ahead)
-
-
-def _starts(length: int, width: int) -> Table:
-    starts = np.arange(0, length, width)
-    starts[-1] = length - width
-    return starts

@@ -108,7 +108,8 @@ class FusedLoop:
         shape, blocks = [block.batch, block.m, block.n], 1.0
         for label, chunk in self._chunks.items():
             first, last = [label in view.strides for view in (step.inputs[0], step.inputs[-1])]
-            role = BATCH if first and last and len(step.inputs) == 2 else M if first else N
+            shared = len(step.inputs) > 2 or (first and last and len(step.inputs) == 2)
+            role = BATCH if shared else M if first else N
             shape[role] = shape[role] // chunk * self._sizes[label]
             blocks *= self._sizes[label] / chunk
         return replace(

@@ -15,6 +15,7 @@ from .blocks import Machine
 from .contraction import Contraction
 from .conversions import conversion
 from .copying import copy
+from .products import multiplication
 
 #: Up to this many multiplications, planning a step costs more than a hundred runs of it gain.
 TINY = 2048
@@ -38,6 +39,8 @@ def build(
 
     In a fused loop it runs `repeats` times, and only the last step's target is a `whole` tensor's.
     """
+    if len(step.inputs) > 2:
+        return _product(machine, step, sizes, refs, threads)
     axes, inputs = roles(step, sizes), len(step.inputs)
     batch, m, n, k = [extent(group) for group in axes]
     elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
@@ -70,6 +73,22 @@ def build(
     return op, StepReport(
         batch, m, n, k, kernel, copied * machine.item, step_seconds(*work, threads)
     )
+
+
+def _product(
+    machine: Machine,
+    step: Step,
+    sizes: Sequence[int] | Mapping[int, int],
+    refs: list[Ref],
+    threads: int,
+) -> tuple[Op, StepReport]:
+    views, count = (*step.inputs, step.target), len(step.inputs)
+    axes = [(sizes[c], *[view.strides.get(c, 0) for view in views]) for c in step.target.strides]
+    size = extent(axes)
+    work = size * (count - 1), 2 * size, machine.dtype
+    threads = useful_threads(step_seconds(*work), threads)
+    report = StepReport(size, 1, 1, 1, f"product of {count}", 0, step_seconds(*work, threads))
+    return multiplication(machine, axes, refs, threads), report
 
 
 def useful_threads(seconds: float, threads: int) -> int:

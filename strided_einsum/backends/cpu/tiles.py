@@ -68,8 +68,8 @@ def tiled(
 
     b = "none" if inputs == 1 else "scalar" if role == M else "vector"
     c = "kept" if role != K else "ragged" if repeats else "summed"
-    flags = b, per_row, c, terms >= _LONG_SUM and role != K, fetches > 0
-    flags += (streams and width * item % LINE_BYTES == 0,)
+    streams &= width * item % LINE_BYTES == 0
+    flags = b, per_row, c, terms >= _LONG_SUM and role != K, fetches > 0, streams
     outer_table, ops = _table(outer, item), []
     for tile_columns, some_columns in _whole_tiles(_table(columns, item), wide):
         for tile_rows, some_rows in _whole_tiles(row_table, tall):

@@ -48,7 +48,10 @@ class Call:
         strips, devices = signature.options.strip_exponent, signature.options.devices
         if strips or devices:
             _check_special(signature, name)
-        if name in _HALVES and (strips or (signature.device == "cpu" and not only_moves)):
+        self._engine = signature.options.engine
+        if name in _HALVES and _left_to_torch(signature, name):
+            self._engine = "array"
+        elif name in _HALVES and (strips or (signature.device == "cpu" and not only_moves)):
             self.work_dtype, name = library.as_dtype("float32"), "float32"
         self.threads = signature.options.threads or default_threads()
         if out is None and not only_moves:
@@ -147,7 +150,7 @@ class Call:
             signature.library.NAME,
             signature.device,
             self.threads,
-            options.engine,
+            self._engine,
             options.gemm,
             self._stored,
         )
@@ -168,7 +171,7 @@ class Call:
         if elements < (1 if options.engine == "compiled" else _COMPILED_CAST_ELEMENTS):
             return {}
         wrapped = self.tree.blocks or options.strip_exponent or options.path.max_bytes
-        if wrapped or execute.backend_name(signature.device, work, options.engine) != "cpu":
+        if wrapped or execute.backend_name(signature.device, work, self._engine) != "cpu":
             return {}
         can_convert = execute.load_backend("cpu").can_convert
         names = {i: signature.library.dtype_name(dtype) for i, dtype in dtypes.items()}
@@ -256,6 +259,18 @@ def _check_special(signature: Signature, dtype: str) -> None:
         raise ValueError("strip_exponent cannot be combined with out, alpha or beta")
     if dtype not in ITEM_BYTES or dtype.startswith(("bool", "int", "uint")):
         raise TypeError(f"strip_exponent cannot scale {dtype}: pass a dtype such as 'float64'")
+
+
+def _left_to_torch(signature: Signature, dtype: str) -> bool:
+    """Whether to run a plain call on two CPU tensors of half precision with torch's operations."""
+    options = signature.options
+    return (
+        (signature.library.NAME, signature.device, len(signature.operands)) == ("torch", "cpu", 2)
+        and signature.out is signature.alpha is options.threads is None
+        and options.engine == "auto"
+        and not (options.strip_exponent or options.path.limits_memory)
+        and execute.load_backend("cpu").torch_is_faster(signature.network, dtype)
+    )
 
 
 def _compact_strides(operand: Operand) -> tuple[int, ...]:

@@ -56,3 +56,14 @@ def test_torch_accumulates_into_wide_unsigned_integers(dtype):
     se.einsum("ab,bc->ac", a, a, out=out, beta=2)
     se.einsum("ab,bc->ac", a, out, out=out, beta=1)
     assert out.tolist() == [[20] * 3] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("equation", ["ab,bc->ca", "ab,b->ba", "ab,bc->c", "ab,ab->a"])
+def test_halves_are_rounded_once_on_every_route(dtype, equation):
+    terms = equation.partition("->")[0].split(",")
+    generator = torch.Generator().manual_seed(0)
+    operands = [torch.randint(7, (130,) * len(t), generator=generator).to(dtype) / 8 for t in terms]
+    want = torch.einsum(equation, *[x.double() for x in operands]).to(dtype)
+    for threads in (None, 1):
+        assert torch.equal(se.einsum(equation, *operands, threads=threads), want)

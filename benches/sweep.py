@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .harness import session
 from .harness.cases import Case
@@ -23,6 +23,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--largest", type=float, default=1e8, help="the most elements in a tensor")
     add("--routes", nargs="+", choices=ROUTES, default=ROUTES, help="default: all")
+    add(
+        "--rounds",
+        type=int,
+        default=3,
+        help="of timing us and the fastest peer in turn, at the end",
+    )
     add("--worst", type=int, default=20, help="how many calls to list for each route")
     session.add_arguments(parser, budget=0.02)
     return parser.parse_args(argv)
@@ -43,7 +49,7 @@ def reproducer(case: Case) -> str:
 
 
 def print_report(engine: str, comparisons: list[Comparison], worst: int) -> None:
-    timed = [c for c in comparisons if c.ratio and max(c.ours or 0, c.theirs or 0) > SHORTEST]
+    timed = list(filter(counts, comparisons))
     ratios = sorted(c.ratio for c in timed if c.ratio)
     print(f"\n{engine}: {summarize(comparisons)}")
     if ratios:
@@ -59,6 +65,22 @@ def print_report(engine: str, comparisons: list[Comparison], worst: int) -> None
         print(f"    {reproducer(c.case)}")
 
 
+def finals(
+    cases: list[Case], results: Session, ours: list[str]
+) -> Iterator[tuple[Case, list[str]]]:
+    """Each call that counts, with our routes and its fastest peer."""
+    for case in cases:
+        runs = results.runs.get(case.key, {})
+        routes = [engine for engine in ours if "seconds" in runs.get(engine, {})]
+        first = [compare(case, runs, engine, session.peers(results.args)) for engine in routes]
+        if any(map(counts, first)) and first[0].peer:
+            yield case, [*routes, first[0].peer]
+
+
+def counts(c: Comparison) -> bool:
+    return bool(c.ratio) and max(c.ours or 0, c.theirs or 0) > SHORTEST
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     drawn = (
@@ -70,6 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours = [] if args.peers_only else [session.on_library(args, route) for route in args.routes]
     for engine in [*ours, *session.peers(args)]:
         results.run(engine, cases)
+    if ours and args.rounds:
+        results.alternate(finals(cases, results, ours), args.rounds)
 
     faults = 0
     for engine in ours:

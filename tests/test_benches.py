@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -98,9 +99,10 @@ def test_runs_are_resumed_reused_and_plotted(tmp_path, capsys):
 
 
 def test_the_sweep_runs_every_route(capsys):
-    assert sweep.main(["--calls", "20", "--largest", "500", *QUICK]) == 0
+    assert sweep.main(["--calls", "20", "--largest", "500", "--rounds", "1", *QUICK]) == 0
     report = capsys.readouterr().out
     assert "einsum: 20 of 20 agree" in report and "plan: 20 of 20 agree" in report
+    assert re.search(r"command: (\d+) of \1 agree", report)
 
 
 def test_a_reproducer_makes_its_call():

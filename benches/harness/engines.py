@@ -21,10 +21,13 @@ Contract = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Engine:
-    """`build(case, operands, out)` returns the call. `applies` rules out cases at no cost."""
+    """`build(case, operands, out)` returns the call. `applies` rules out cases at no cost.
+
+    The command has no `build`, since it makes its own operands and calls.
+    """
 
     library: str
-    build: Callable[[Case, list[Any], Any], Callable[[], Any]]
+    build: Callable[[Case, list[Any], Any], Callable[[], Any]] | None
     applies: Callable[[Case], bool] = lambda case: True
 
 
@@ -172,7 +175,7 @@ def _pytblis(case: Case) -> Contract:
 def _cotengra_graph(case: Case, operands: list[Any], out: Any) -> Callable[[], Any]:
     import torch
 
-    call = ENGINES["cotengra+torch"].build(case, operands, out)
+    call = functools.partial(_cotengra(case), *operands)
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -215,6 +218,10 @@ def _is_tensordot(case: Case) -> bool:
     return tensordot_axes(case) is not None
 
 
+def _fits_a_file(case: Case) -> bool:
+    return case.dtypes is None and case.beta is None
+
+
 ENGINES = {
     "einsum": Engine("numpy", _einsum),
     "einsum+torch": Engine("torch", _einsum),
@@ -222,6 +229,8 @@ ENGINES = {
     "plan+torch": Engine("torch", _plan),
     "tensordot": Engine("numpy", _tensordot, _is_tensordot),
     "tensordot+torch": Engine("torch", _tensordot, _is_tensordot),
+    "command": Engine("numpy", None, _fits_a_file),
+    "command+torch": Engine("torch", None, _fits_a_file),
     "cotengra": _peer("numpy", _cotengra),
     "pytblis": _peer("numpy", _pytblis),
     "numpy": _peer("numpy", _numpy, applies=_has_ascii),
@@ -236,7 +245,7 @@ ENGINES = {
     "copy": Engine("torch", _copy),
 }
 
-ROUTES = ("einsum", "plan", "tensordot")
+ROUTES = ("einsum", "plan", "tensordot", "command")
 YARDSTICKS = ("gemm", "gemm+torch", "copy")
 # The usual winners come first, so that a hopeless peer can be cut off early.
 GPU_PEERS = ("cotengra+torch", "torch", "opt_einsum+torch")

@@ -18,6 +18,7 @@ import numpy as np
 import strided_einsum as se
 
 from .cases import Case
+from .command import run_command
 from .engines import ENGINES, YARDSTICKS, is_ours
 
 #: What one measurement found; saved as JSON.
@@ -36,13 +37,15 @@ def measure(
     `best` is the fastest peer's time so far, or infinity. `started` is called around the first
     call, which tells the parent how long that takes.
     """
-    library = ENGINES[engine].library
+    library, build = ENGINES[engine].library, ENGINES[engine].build
+    if build is None:
+        return run_command(case, tensors=library == "torch")
     operands = case.operands(library)
     out = None
     if case.beta is not None:
         ones = np.ones(case.instance.network.result_shape, case.dtype)
         out = case.place(ones, library, case.dtype)
-    call = ENGINES[engine].build(case, operands, out)
+    call = build(case, operands, out)
     call = _synchronized(
         _with_gradients(call, operands, case) if case.backward else call, case.device
     )

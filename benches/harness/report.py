@@ -39,6 +39,7 @@ def compare(
         same = [name for name in finished if agree(mine, runs[name]["fingerprint"], case.dtype)]
         fault = None if same else "WRONG: agrees with no peer"
         # A peer that differs is still a rival: it may only have rounded more coarsely.
+    finished = [name for name in finished if runs[name].get("alternated")] or finished
     peer = min(finished, key=lambda name: runs[name][metric], default=None)
     return Comparison(case, ours.get(metric), peer, runs[peer][metric] if peer else None, fault)
 

@@ -120,6 +120,25 @@ class Session:
                     print(f"{engine}: {case.instance.name}: {outcome}", file=sys.stderr)
                 self.save()
 
+    def alternate(self, matches: Iterable[tuple[Case, Sequence[str]]], rounds: int) -> None:
+        """Time each case's engines again, in turn, so that a drifting host treats them alike."""
+        with contextlib.ExitStack() as stack:
+            workers = {name: Worker(name, self.args.budget, self.args.timeout) for name in ENGINES}
+            for worker in workers.values():
+                stack.callback(worker.close)
+            for case, engines in matches:
+                runs = self.runs[case.key]
+                if all(runs[name].get("alternated") for name in engines):
+                    continue
+                if time.monotonic() > self._deadline:
+                    self.complete = False
+                    return
+                turns = [[workers[name].measure(case) for name in engines] for _ in range(rounds)]
+                for name, own in zip(engines, zip(*turns)):
+                    own = sorted(own, key=lambda run: run.get("seconds", -1))
+                    runs[name] = own[0 if "error" in own[0] else rounds // 2] | {"alternated": True}
+                self.save()
+
     def save(self) -> None:
         if self.args.save:
             content = {"machine": self.machine, "summary": self.summary, "runs": self.runs}

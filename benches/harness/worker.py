@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import multiprocessing
 import os
+import signal
 import warnings
 from typing import Any
 from unittest import mock
@@ -26,6 +28,7 @@ class Worker:
         """The run, or `{"error": why}`. `best` is the time of the fastest peer so far."""
         if self._process is None:
             self._start(case.threads)
+        os.killpg(self._process.pid, signal.SIGCONT)
         # A first call also loads libraries and kernels, which takes longest on a GPU.
         grace = 2 if case.device == "cpu" else 15
         first_call = min(self.timeout, grace + 2.5 * best)
@@ -43,6 +46,8 @@ class Worker:
             self.close()
         if "error" in run and case.device != "cpu" and "CUDA error" in run["error"]:
             self.close()  # such errors stick to the process
+        if self._process is not None:  # BLAS's threads would spin on, in the next engine's turn
+            os.killpg(self._process.pid, signal.SIGSTOP)
         return run
 
     def _start(self, threads: int) -> None:
@@ -54,16 +59,20 @@ class Worker:
         with mock.patch.dict(os.environ, limits):
             self._process.start()
         far_end.close()
+        self._pipe.recv()
 
     def close(self) -> None:
         if self._process is not None:
-            self._process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.join()
             self._pipe.close()
             self._process = None
 
 
 def _serve(pipe: Any) -> None:
+    os.setpgid(0, 0)  # so that the processes which a path search starts end with this one
+    pipe.send(None)
     warnings.simplefilter("ignore")
     while True:
         engine, case, budget, best = pipe.recv()

@@ -94,6 +94,9 @@ def test_pairs_have_odd_extents_and_about_the_size_asked_for():
     value=("mps:sites=many", "whole numbers"),
     zero=("lattice:rows=0", "rows must be at least 1"),
     odd_graph=("regular:tensors=5", "no graph on 5 tensors"),
+    huge_grid=("lattice:rows=100000,cols=100000", "limit of 250,000 operands"),
+    huge_degree=("regular:tensors=20000,degree=19998", "2,000,000 axes"),
+    huge_depth=("circuit:depth=999999999", "limit of 250,000 operands"),
     one_qubit=("circuit:rows=1,cols=1", "two qubits"),
 )
 def test_bad_arguments_are_named(spec, message):

@@ -143,6 +143,8 @@ def test_files_as_people_save_them(load, document, save):
     pickle_cut_short=(pickled([np.ones(s) for s in SHAPES])[:200], "cannot read the pickle"),
     pickle_of_a_list=(pickle.dumps([1, 2]), "must hold"),
     pickled_objects=(pickled([np.ones(s, object) for s in SHAPES]), r"tensors\[0\] is not"),
+    many_operands=(COTENGRA | {"inputs": [[]] * 500_001}, "limit of 250,000 operands"),
+    shared_steps=(pickle.dumps(("", [], [[[[0] * 9999] * 9999]], 0)), "limit of 2,000,000"),
     huge_length=(b"\x80\x05\x96" + (2**40).to_bytes(8, "little") + b".", "cannot read the pickle"),
     huge_memo=(b"\x80\x04Nr\xff\xff\xff\x7f.", "memo"),
     deep_key=(b"\x80\x04})" + b"\x85" * 200_000 + b"Ns.", "dict or a set"),

@@ -14,7 +14,7 @@ import opt_einsum
 import pytest
 from support.libraries import cases, table
 from support.networks import Net, closed, random_net, spelled
-from support.operands import lattice, make
+from support.operands import interleave, lattice, make
 from support.oracle import verify
 
 import strided_einsum as se
@@ -290,3 +290,15 @@ class TestInOtherLibraries:
         info = se.contract_path(equation, *operands, minimize="flops")[1]
         assert tree.contraction_cost() == pytest.approx(info.multiplications, rel=0.2)
         assert tree.contract(operands) == pytest.approx(se.einsum(equation, *operands))
+
+
+def test_thousands_of_labels_on_few_operands_are_solved_exactly():
+    wide = list(range(20_000))
+    args = interleave([(2,) * 20_000, (2,) * 20_000, (3,), (3,)], [wide, wide, [-1], [-1]], [])
+    assert se.contract_path(*args)[1].multiplications == 2**20_000 + 4
+
+
+def test_a_far_too_connected_network_is_refused():
+    terms = [[(min(i, j), max(i, j)) for j in range(200) if j != i] for i in range(200)]
+    with pytest.raises(MemoryError, match="limit of 4,096"):
+        se.contract_path(*interleave([(2,) * 199] * 200, terms, []))

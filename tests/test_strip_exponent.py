@@ -76,6 +76,13 @@ def test_entries_far_below_the_largest_count(lib, sliced, dtype, far):
 
 
 @both
+def test_a_lone_small_entry_of_a_large_operand_counts(lib):
+    a, b = np.zeros((2, 1, 300_001))
+    a[0, 0], a[0, -1], b[0, -1] = 1e300, 1e-300, 3e-300
+    assert stripped(lib, "ab,ab", a, b) == pytest.approx((3, -600))
+
+
+@both
 def test_so_do_the_two_parts_of_a_complex_number(lib):
     mantissa, exponent = stripped(lib, ",", 1e200 + 1e-200j, 1e200)
     assert mantissa.imag * 10**exponent == pytest.approx(1)

@@ -91,6 +91,7 @@ def _evaluate_slices(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> 
         views = [x[index_of(term, window)] for x, term in zip(operands, network.inputs)]
         one = tree.one_slice([(c, s.stop - s.start) for c, s in window.items()])
         (part,) = recomputed(partial(evaluate_flat, one, engine), *views)
+        part = part.float() if part.is_floating_point() and part.itemsize < 4 else part  # to add up
         corner = tuple([window[network.output[axis]].start for axis in axes])
         sums[corner] = sums[corner] + part if corner in sums else part
     for axis in reversed(axes):
@@ -98,7 +99,7 @@ def _evaluate_slices(tree: Tree, operands: Sequence[Tensor], engine: Engine) -> 
         for corner in sorted(sums):
             rows.setdefault(corner[:-1], []).append(sums[corner])
         sums = {corner: torch.cat(row, axis) for corner, row in rows.items()}
-    return sums[()]
+    return sums[()].to(operands[0].dtype)
 
 
 def ordered(result: Tensor, strides: Sequence[int] | None) -> Tensor:

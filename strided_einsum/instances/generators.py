@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
-from .instance import Instance, from_labels
+from ..equation import MAX_OPERANDS
+from .instance import MAX_AXES, Instance, from_labels
 
 Site = tuple[int, int]
 
@@ -22,6 +23,7 @@ def random_circuit(rows: int = 4, cols: int = 6, depth: int = 12, seed: int = 0)
     families of disjoint neighbours. `operands()` returns the gates.
     """
     _at_least(1, rows=rows, cols=cols, depth=depth)
+    _check_size(max(rows * cols * depth // 2, rows * cols), 4)
     edges = _grid_edges(rows, cols)
     families = [
         [(p, q) for p, q in edges if p[axis] != q[axis] and p[axis] % 2 == parity]
@@ -54,6 +56,7 @@ def random_circuit(rows: int = 4, cols: int = 6, depth: int = 12, seed: int = 0)
 def lattice(rows: int = 8, cols: int = 8, bond: int = 4) -> Instance:
     """A closed square lattice with open boundaries, as in a partition function."""
     _at_least(1, rows=rows, cols=cols, bond=bond)
+    _check_size(rows * cols, 4)
     sites = list(itertools.product(range(rows), range(cols)))
     return _graph(f"lattice_{rows}x{cols}_D{bond}", sites, _grid_edges(rows, cols), bond)
 
@@ -61,6 +64,7 @@ def lattice(rows: int = 8, cols: int = 8, bond: int = 4) -> Instance:
 def mps(sites: int = 100, bond: int = 64, physical: int = 2) -> Instance:
     """The inner product of two matrix product states."""
     _at_least(1, sites=sites, bond=bond, physical=physical)
+    _check_size(2 * sites, 3)
     inputs: list[list[Hashable]] = []
     sizes: dict[Hashable, int] = {}
     for i, side in itertools.product(range(sites), ("bra", "ket")):
@@ -76,6 +80,7 @@ def random_regular(tensors: int = 100, degree: int = 3, bond: int = 2, seed: int
     _at_least(1, degree=degree, bond=bond)
     if degree >= tensors or tensors * degree % 2:
         raise ValueError(f"no graph on {tensors} tensors gives each {degree} neighbours")
+    _check_size(tensors, degree)
     # Start from a circulant graph and swap the ends of edges, which keeps every degree.
     hops = [*range(1, degree // 2 + 1), *[tensors // 2] * (degree % 2)]
     present = {frozenset((i, (i + hop) % tensors)) for i in range(tensors) for hop in hops}
@@ -98,6 +103,8 @@ def random_pair(elements: int = 4_000_000, seed: int = 0) -> Instance:
     The largest of the three tensors has about `elements` elements. The result is in C order.
     """
     _at_least(1, elements=elements)
+    if elements >= 2**63:
+        raise ValueError("elements does not fit 64 bits")
     rng = random.Random(seed)
     counts = {"batch": rng.randint(0, 2), **{role: rng.randint(1, 3) for role in "mnk"}}
     # The share of a tensor's logarithmic size that each role takes.
@@ -150,6 +157,14 @@ def _at_least(minimum: int, **arguments: int) -> None:
     for name, value in arguments.items():
         if value < minimum:
             raise ValueError(f"{name} must be at least {minimum}, not {value}")
+
+
+def _check_size(tensors: int, rank: int) -> None:
+    if tensors > MAX_OPERANDS or tensors * rank > MAX_AXES:
+        raise ValueError(
+            f"about {tensors:,} tensors of {rank:,} axes are over the limit of "
+            f"{MAX_OPERANDS:,} operands or {MAX_AXES:,} axes"
+        )
 
 
 def _grid_edges(rows: int, cols: int) -> list[tuple[Site, Site]]:

@@ -18,6 +18,9 @@ from numpy.lib.stride_tricks import as_strided
 from ..equation import parse
 from ..network import Network
 
+#: The most axes that the operands of an instance may have together.
+MAX_AXES = 2_000_000
+
 Shape = tuple[int, ...]
 #: Steps in opt_einsum's linear form: positions in a list to which each step appends its result.
 LinearPath = list[tuple[int, ...]]

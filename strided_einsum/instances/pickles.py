@@ -10,6 +10,7 @@ import io
 import pickle
 import pickletools
 import re
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,11 @@ class _Buffer(_StandIn):
 
 class _Encoded(_StandIn):
     """`encode(text, "latin1")`, which is how protocol 2 writes bytes"""
+
+    @cached_property
+    def data(self) -> bytes:
+        """Made once, however many arrays refer to it."""
+        return str.encode(self.arguments[0], "latin1") if self.arguments else b""
 
 
 _STAND_INS: dict[tuple[str, str], type] = {
@@ -118,5 +124,5 @@ def _flat(data: Any, dtype: Any) -> np.ndarray:
     if not isinstance(dtype, _Dtype) or not re.fullmatch(r"[biufc]\d\d?", dtype.arguments[0]):
         raise TypeError
     if isinstance(data, _Encoded):
-        data = str.encode(data.arguments[0], "latin1") if data.arguments else b""
+        data = data.data
     return np.frombuffer(data, np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..equation import MAX_OPERANDS
 from . import pickles
-from .instance import Instance, LinearPath, Shape, from_labels
+from .instance import MAX_AXES, Instance, LinearPath, Shape, from_labels
 from .writer import VERSION, VERSION_KEY
 
 MAX_JSON_BYTES = 64 << 20
@@ -105,7 +106,7 @@ def _from_terms(
     name: str, code: dict[str, Any], inputs: str, output: str, document: dict[str, Any], sizes: str
 ) -> Instance:
     """Read lists of labels under the keys `inputs` and `output`, with extents under `sizes`."""
-    terms = _each(_term, _required(code, inputs), inputs)
+    terms = _rows(_term, _required(code, inputs), inputs)
     result = _term(_required(code, output), output)
     table = _typed(_required(document, sizes), dict, sizes)
     extents = {label: _extent(n, f"{sizes}[{label!r}]") for label, n in table.items()}
@@ -120,7 +121,7 @@ def _from_pickle(name: str, content: Any) -> Instance:
     if not isinstance(content, tuple | list) or len(content) != 4:
         raise ValueError("the pickle must hold (format_string, tensors, path_meta, result_sum)")
     equation, stored, metas, _ = content
-    tensors = _each(pickles.to_array, stored, "tensors")
+    tensors = _rows(pickles.to_array, stored, "tensors")
     paths = {}
     for key, meta in zip(("opt_size", "opt_flops"), _each(_list, metas, "path_meta")):
         paths[key] = _path(meta[0] if meta else None, f"the {key} path")
@@ -190,6 +191,16 @@ def _each(read: Callable[[Any, str], T], value: Any, where: str) -> tuple[T, ...
     return tuple(read(item, f"{where}[{i}]") for i, item in enumerate(_list(value, where)))
 
 
+def _rows(read: Callable[[Any, str], T], value: Any, where: str) -> tuple[T, ...]:
+    """A list with an entry per operand or step. It is measured before anything is built from it."""
+    rows = _list(value, where)
+    if len(rows) > 2 * MAX_OPERANDS:
+        raise ValueError(f"{where} is too long for the limit of {MAX_OPERANDS:,} operands")
+    if sum([len(row) for row in rows if isinstance(row, list | tuple | str)]) > MAX_AXES:
+        raise ValueError(f"{where} has more entries than the limit of {MAX_AXES:,}")
+    return _each(read, rows, where)
+
+
 def _integer(value: Any, where: str) -> int:
     if isinstance(value, pickles.Scalar):
         value = pickles.to_array(value, where).item()
@@ -211,11 +222,11 @@ def _extent(value: Any, where: str) -> int:
 
 
 def _shapes(value: Any, where: str) -> tuple[Shape, ...]:
-    return _each(lambda shape, at: _each(_extent, shape, at), value, where)
+    return _rows(lambda shape, at: _each(_extent, shape, at), value, where)
 
 
 def _strides(value: Any, where: str) -> tuple[Shape, ...]:
-    return _each(_integers, value, where)
+    return _rows(_integers, value, where)
 
 
 def _term(value: Any, where: str) -> tuple[str, ...]:
@@ -236,7 +247,7 @@ def _dtype(value: Any, where: str) -> str:
 
 
 def _path(value: Any, where: str) -> LinearPath:
-    return list(_each(_integers, value, where))
+    return list(_rows(_integers, value, where))
 
 
 def _sliced(value: Any, where: str) -> dict[str, dict[str, int]]:

@@ -25,6 +25,8 @@ from ..job import Array
 _RANGES = {4: (-50, 40, 126), 8: (-480, 480, 1022)}
 #: The exponent of an entry that has none: zero, infinity or NaN.
 _NONE = -(1 << 30)
+#: On the CPU, magnitudes are taken in pieces of at most this size, which stay in cache.
+_CACHED_ELEMENTS = 1 << 16
 _LOG10_2 = Fraction("0.301029995663981195213738894724493027")
 
 _quiet = np.errstate(all="ignore")
@@ -180,6 +182,11 @@ def _band_choices(factors: Sequence[Scaled]) -> Iterator[tuple[Scaled, ...]]:
 
 def _span(parts: Array) -> tuple[float, float]:
     """The least and the greatest magnitude that is finite and not zero, or zeros if none is."""
+    if math.prod(parts.shape) > _CACHED_ELEMENTS and getattr(parts, "is_cpu", True):
+        while len(parts) == 1:
+            parts = parts[0]
+        spans = _span(parts[: len(parts) // 2]), _span(parts[len(parts) // 2 :])
+        return min([low for low, _ in spans if low], default=0.0), max(spans[0][1], spans[1][1])
     xp, sizes = _namespace(parts), abs(parts)
     if not (greatest := float(sizes.max())) < math.inf:
         sizes = xp.where(sizes < math.inf, sizes, 0)

@@ -34,7 +34,7 @@ class StrippedRunner:
             self._planned.append(self._runner(number, tuple(strides)))
         self.predicted_seconds = sum([r.predicted_seconds + _STEP_SECONDS for r in self._planned])
         costs = Costs(tree)
-        held = (costs.peak + 3 * costs.width) * ITEM_BYTES[job.dtype]
+        held = (costs.peak + 2 * costs.width) * ITEM_BYTES[job.dtype]
         self.workspace_bytes = held + max([step.workspace_bytes for step in self._planned])
 
     def __call__(self, operands: Sequence[Array], out: None = None) -> Scaled:

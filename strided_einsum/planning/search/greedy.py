@@ -18,6 +18,8 @@ Score = Callable[[float, float, float], float | None]
 #: Tensors looked at per label, which keeps a label on thousands of tensors linear in time.
 _PARTNERS = 24
 _CLIQUE_BITS = 8
+#: No slicing could save such an intermediate, and a tree of them would take gigabytes to describe.
+_MAX_LEGS = 4096
 
 
 class Forest:
@@ -130,6 +132,10 @@ class Forest:
         return tuple(kept)
 
     def _add(self, legs: frozenset[int]) -> int:
+        if len(legs) > _MAX_LEGS:
+            raise MemoryError(
+                f"the search met a tensor with {len(legs):,} axes, over its limit of {_MAX_LEGS:,}"
+            )
         node, bits = len(self._bits), 0.0
         for c in legs:
             self._holders[c][node] = None

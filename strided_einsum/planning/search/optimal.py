@@ -31,20 +31,18 @@ def optimal_merges(
 
     A tight `bound` prunes most subsets. Raises `TooHard`, at the latest at `deadline`.
     """
-    count, sizes, traffic = len(network.inputs), network.sizes, objective.traffic
+    count, traffic = len(network.inputs), objective.traffic
     limit = objective.limit or math.inf
     everyone = (1 << count) - 1
-    holders = dict.fromkeys(network.output, 1 << count)
-    for operand, term in enumerate(network.terms):
-        for c in term:
-            holders[c] = holders.get(c, 0) | 1 << operand
+    holders, sizes = _bundles(network)
     size = cache(lambda labels: math.prod([sizes[c] for c in _bits(labels)]))
 
     levels: list[dict[int, _Entry]] = [{}, {}]
-    for operand, term in enumerate(network.terms):
-        legs = sum([1 << c for c in term if holders[c] != 1 << operand])
-        levels[1][1 << operand] = 0, legs, size(legs), operand
-    inner = ~sum([1 << c for c in network.output])
+    for operand in range(count):
+        bit = 1 << operand
+        legs = sum([1 << c for c, held in enumerate(holders) if held & bit and held != bit])
+        levels[1][bit] = 0, legs, size(legs), operand
+    inner = ~sum([1 << c for c, held in enumerate(holders) if held >> count])
     examined = 0
     for members in range(2, count + 1):
         level: dict[int, _Entry] = {}
@@ -76,6 +74,21 @@ def optimal_merges(
                             level[a | b] = cost, legs, elements, (a_tree, b_tree)
         levels.append(level)
     return _flatten(levels[count][everyone][3], count) if levels[count] else None
+
+
+def _bundles(network: Network) -> tuple[list[int], list[int]]:
+    """Labels that the same tensors hold act as one. Each such bundle's holders, and its extent.
+
+    Holders have a bit for each operand, and then one for the output.
+    """
+    holders = dict.fromkeys(network.output, 1 << len(network.inputs))
+    for operand, term in enumerate(network.terms):
+        for c in term:
+            holders[c] = holders.get(c, 0) | 1 << operand
+    sizes: dict[int, int] = {}
+    for c, held in holders.items():
+        sizes[held] = sizes.get(held, 1) * network.sizes[c]
+    return list(sizes), list(sizes.values())
 
 
 def _bits(mask: int) -> list[int]:

@@ -117,7 +117,7 @@ class Blocking:
         work = batch * (m * n * (k + 8) + 8 * k * (m + n)) // lanes
         wanted = threads * min(_TASKS_PER_THREAD, 1 + work // (threads * _TASK_VECTORS))
         # Cutting the lanes shortens every run, so a long sum is cut before they get short.
-        run = lanes * (_LANE_VECTORS // 16 if k > 16 * _TERMS and min(m, n) < 8 else self.height)
+        run = lanes * (_LANE_VECTORS // 4 if k > LONG_SUM and min(m, n) < 8 else self.height)
         shares = [min(wanted, max(1, batch // (run if self.role == BATCH else 1))), 1, 1]
         rows = m // (run if self.role == M else self.height)
         while math.prod(shares) < wanted:

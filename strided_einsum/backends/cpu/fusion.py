@@ -31,6 +31,8 @@ class Group:
     inner: tuple[int, ...] = ()
     #: The inputs from outside that are too large to be read again for free, with their elements.
     reread: tuple[tuple[View, int], ...] = ()
+    #: The cycles of the steps themselves, for each lane, which idle threads make longer.
+    work: float = 0.0
     #: The points of each cut label in one block, and the cycles that the group saves.
     chunks: Mapping[int, int] = field(default_factory=dict)
     gain: float = 0.0
@@ -58,7 +60,9 @@ def fuse_steps(machine: Machine, program: Program, threads: int) -> list[Group]:
             if size >= large:
                 for label in shared.keys() & view.strides.keys():
                     shared[label] = min(shared[label], abs(view.strides[label]) or shared[label])
-        owner[i] = Group((i,), shared, (), tuple(x for x in inputs if x[1] > 256))
+        points = math.prod([sizes[c] for c in {*step.inputs[0].strides, *step.inputs[-1].strides}])
+        work = points * machine.parts / 2 + sum([size for _, size in inputs])
+        owner[i] = Group((i,), shared, (), tuple(x for x in inputs if x[1] > 256), work)
     for size, producer, consumer in sorted(edges, key=lambda edge: (-edge[0], edge[1])):
         first, second = owner[producer], owner[consumer]
         if len(first.steps) + len(second.steps) > _MOST_STEPS:
@@ -81,9 +85,10 @@ def _merge(
     inner = (*first.inner, *second.inner, size)
     reread = tuple(x for x in first.reread + second.reread if x[0].buffer != hidden)
     steps = tuple(sorted(first.steps + second.steps))
-    best = None
+    best, work = None, first.work + second.work
     for scale in (1, 2, 4, 16):
         wanted = max(math.ceil(max(inner) / (machine.block / 2 * scale)), 2 * threads)
+        wanted += -wanted % threads
         chunks = _cut(machine, shared, sizes, wanted)
         counts = {c: -(-sizes[c] // chunk) for c, chunk in chunks.items()}
         blocks = math.prod(counts.values())
@@ -99,10 +104,12 @@ def _merge(
             spent += (
                 elements * (repeats - 1) * (1 + _pass_cycles(machine, elements * repeats / blocks))
             )
-        idle = -blocks % threads / blocks
-        gain = saved * (1 - 2 * idle) - spent
+        # Short last blocks count as the part of a full one that they are.
+        full = math.prod([sizes[c] / chunk for c, chunk in chunks.items()])
+        idle = max(math.ceil(round(full) / threads) * threads / full - 1, 0)
+        gain = saved * (1 - 2 * (-blocks % threads) / blocks) - spent - idle * work / 2
         if best is None or gain > best.gain:
-            best = Group(steps, shared, inner, reread, chunks, gain)
+            best = Group(steps, shared, inner, reread, work, chunks, gain)
         if wanted == 2 * threads or not reread:
             break
     return best

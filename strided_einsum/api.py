@@ -195,6 +195,8 @@ def permute(
         if hasattr(a, "new_empty"):
             return _tensors().permuted(a, order, threads)
         a = as_array(a, "a")
+        if _has_kernel(a.dtype) and not a.transpose(order).flags.c_contiguous:  # or it is a view
+            return einsum(a, range(a.ndim), order, order="C", threads=threads)
         out = np.empty([a.shape[axis] for axis in order], a.dtype)
     source, target = a, out
     if isinstance(a, np.ndarray) and isinstance(out, np.ndarray) and a.dtype == out.dtype:
@@ -203,7 +205,7 @@ def permute(
         if a.dtype.hasobject or not a.itemsize:
             out[...] = as_array(a, "a").transpose(order)
             return out
-        if a.dtype.char in "gG" or not _numeric(a.dtype):
+        if not _has_kernel(a.dtype):
             # Items without arithmetic are moved as words, along one more axis.
             word = np.dtype(f"u{math.gcd(a.itemsize, 8)}")
             source, target = as_array(a, "a")[..., None].view(word), out[..., None].view(word)
@@ -218,8 +220,8 @@ def release_memory() -> None:
     workspace.release()
 
 
-def _numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufc" and dtype.isnative
+def _has_kernel(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative and dtype.char not in "gG"
 
 
 def _permutation(a: Array, axes: Sequence[int] | None) -> Sequence[int]:

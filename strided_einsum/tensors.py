@@ -136,12 +136,12 @@ def permuted(tensor: Tensor, order: Sequence[int], threads: int | None) -> Any:
     """`permute` without `out`: always a new tensor."""
     require_dense(tensor, "a")
     subscripts, view = ((tuple(range(len(order))),), tuple(order)), tensor.permute(tuple(order))
+    if not view.is_contiguous():
+        return contract(subscripts, [tensor], None, 1, 0, {"threads": threads, "order": "C"})
     if modes.bare([tensor]) and not (tensor.requires_grad and is_grad_enabled()):
         out = _TORCH.empty(view.shape, c_strides(view.shape), view.dtype, str(view.device))
         return contract(subscripts, [tensor], out, 1, 0, {"threads": threads})
-    if view.is_contiguous():
-        return view.clone()
-    return contract(subscripts, [tensor], None, 1, 0, {"threads": threads, "order": "C"})
+    return view.clone()
 
 
 def engine_for(options: Options) -> Engine:

@@ -11,7 +11,6 @@ repeats, and those are left alone when accumulating.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import chain
 from math import ceil
 from typing import NamedTuple
@@ -19,8 +18,8 @@ from typing import NamedTuple
 from . import jit, prefetch
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import BEGUN, LINE_BYTES, Op, Ref, Table, resolve
-from .stream import finish_stores, store_past_cache
+from .ops import BEGUN, Op, Ref, Table, resolve
+from .stream import finish_stores, stores
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
 IN_A, IN_B, IN_C, REPEATS, COLUMNS = range(5)
@@ -168,7 +167,6 @@ def _store(
                 old = math.load(address)
                 f.store(f.select(masks[i], math.add(old, total), old), address)
             continue
-        aligned = c.op("and", LINE_BYTES - 1).compare("eq", 0)
-        for streams in f.branches(aligned) if tile.streams else [False]:
+        for store in stores(f, c, tile.streams):
             for _, total, address in cells():
-                (partial(store_past_cache, f) if streams else f.store)(total, address)
+                store(total, address)

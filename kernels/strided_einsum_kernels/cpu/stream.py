@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 from . import jit
@@ -29,7 +30,7 @@ def _kernel(f: Function) -> None:
         first = (target + (LINE_BYTES - 1)).op("and", -LINE_BYTES) - target
         end = (target + size).op("and", -LINE_BYTES) - target
         with f.loop(first, end, LINE_BYTES) as line:
-            store_past_cache(f, f.load(_LINE, source + line.index), target + line.index)
+            _store_past_cache(f, f.load(_LINE, source + line.index), target + line.index)
         # The lines at either end are shared with other runs, so they go through the cache.
         for start, stop in ((f.word(0), first), (end, size)):
             with f.when(start.compare("ult", stop)):
@@ -38,8 +39,20 @@ def _kernel(f: Function) -> None:
     finish_stores(f)
 
 
-def store_past_cache(f: Function, lines: Value, address: Value) -> None:
-    """Emit a store of whole, aligned lines. `finish_stores` must follow before the op returns."""
+def stores(f: Function, base: Value, streams: bool) -> Iterator[Callable[[Value, Value], None]]:
+    """Yield a store for each branch, in which the caller emits all of its stores.
+
+    With `streams`, those are whole lines at whole lines from `base`, and go past the cache if that
+    is aligned. `finish_stores` must then follow before the op returns.
+    """
+    if not streams:
+        yield f.store
+        return
+    for aligned in f.branches(base.op("and", LINE_BYTES - 1).compare("eq", 0)):
+        yield partial(_store_past_cache, f) if aligned else f.store
+
+
+def _store_past_cache(f: Function, lines: Value, address: Value) -> None:
     f.do(f"store {lines}, {f.pointer(address)}, align {LINE_BYTES}, !nontemporal !{{i32 1}}")
 
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from . import jit
 from .host import host
 from .ir import WORD, Function, Value
-from .ops import AHEAD, Op, Ref, Table, resolve
+from .ops import AHEAD, LINE_BYTES, Op, Ref, Table, resolve
+from .stream import finish_stores, stores
 
 _OUTER, _READS, _WRITES = 5, 7, 9
 
@@ -26,21 +27,33 @@ class _Register(NamedTuple):
 
 
 def transpose(
-    item_bytes: int, refs: Sequence[Ref], outer: Table, reads: Table, writes: Table, ahead: bool
+    item_bytes: int,
+    refs: Sequence[Ref],
+    outer: Table,
+    reads: Table,
+    writes: Table,
+    ahead: bool,
+    far: bool,
 ) -> Op:
     """The op that copies from `refs[0]` to `refs[1]`, which may not overlap.
 
     There is a tile for each combination of a row of the three tables of byte offsets, with the
     last table running fastest. Rows of `outer` are `(source, target)`, rows of `reads` are
     `(target, *sources)`, and rows of `writes` are `(source, *targets)`. With `ahead`, the same
-    places in the source's next block are fetched meanwhile.
+    places in the source's next block are fetched meanwhile. Whole lines of a `far` target are written
+    past the cache.
     """
-    kernel = _kernel(item_bytes, reads.shape[1] - 1, writes.shape[1] - 1, ahead)
+    height, targets = reads.shape[1] - 1, (outer[:, 1], reads[:, 0], writes[:, 1:])
+    streams = far and height * item_bytes == LINE_BYTES
+    streams = streams and not any([(offsets % LINE_BYTES).any() for offsets in targets])
+    kernel = _kernel(item_bytes, height, writes.shape[1] - 1, ahead, streams)
     return Op.with_tables([kernel, *chain(*refs)], (outer, reads, writes))
 
 
 @jit.kernel(2)
-def _kernel(f: Function, item_bytes: int, reads: int, writes: int, ahead: bool) -> None:
+def _kernel(
+    f: Function, item_bytes: int, reads: int, writes: int, ahead: bool, streams: bool
+) -> None:
     record, frame = f.arguments
     source, target = resolve(record, frame, 2)
     to_next_block = frame[AHEAD] - source
@@ -57,8 +70,12 @@ def _kernel(f: Function, item_bytes: int, reads: int, writes: int, ahead: bool) 
                 rows = [f.load(vector, address + offset) for address in sources]
                 for address in sources if ahead else ():
                     f.prefetch(address + offset + to_next_block, level=2)
-                for j, column in enumerate(_transposed(f, rows, writes, item_bytes)):
-                    f.store(column, target + write.index[1 + j])
+                columns = _transposed(f, rows, writes, item_bytes)
+                for store in stores(f, target, streams):
+                    for j, column in enumerate(columns):
+                        store(column, target + write.index[1 + j])
+    if streams:
+        finish_stores(f)
 
 
 def _transposed(f: Function, rows: list[Value], width: int, item_bytes: int) -> list[Value]:

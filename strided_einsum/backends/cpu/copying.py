@@ -66,7 +66,7 @@ def copy_out(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool,
         runs = offsets(others, 2) * machine.item
         if pages(runs[:, TARGET - 1]) > 1:  # one page of a new result is in cache, freshly cleared
             return stream(refs, run_bytes, runs)
-    return copy_block(machine, axes, refs, walk)
+    return copy_block(machine, axes, refs, walk, far=far)
 
 
 def _run_bytes(machine: Machine, axes: Sequence[Axis]) -> int:
@@ -76,7 +76,12 @@ def _run_bytes(machine: Machine, axes: Sequence[Axis]) -> int:
 
 
 def copy_block(
-    machine: Machine, axes: Sequence[Axis], refs: list[Ref], walk: int = SOURCE, ahead: bool = False
+    machine: Machine,
+    axes: Sequence[Axis],
+    refs: list[Ref],
+    walk: int = SOURCE,
+    ahead: bool = False,
+    far: bool = False,
 ) -> Op:
     """Copy a block that fits in cache, in the stride order of the tensor `walk`."""
     item = machine.item
@@ -86,12 +91,12 @@ def copy_block(
         if run >= machine.vector_bytes or run & (run - 1):
             width = vector_width(run, machine.vector_bytes)
             starts = vector_starts(run, width)[:, None].repeat(2, 1)
-            return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead)
+            return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead, far)
         item = run
     reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
     widest = min(_TILE, machine.vector_bytes // item)
     tables = _vectors(reads, TARGET, widest), _vectors(writes, SOURCE, widest)
-    return _op(item, refs, *tables, rest, walk, ahead)
+    return _op(item, refs, *tables, rest, walk, ahead, far)
 
 
 def tile_axes(
@@ -140,6 +145,7 @@ def _op(
     rest: Sequence[Axis],
     walk: int,
     ahead: bool,
+    far: bool,
 ) -> Op:
     """Spread the remaining axes over the kernel's innermost and outermost loops."""
     rest = sorted(rest, key=lambda axis: abs(axis[walk]))
@@ -150,4 +156,4 @@ def _op(
     if inner:
         columns = [0] + [1] * (writes.shape[1] - 1)
         writes = (offsets(rest[:inner], 2)[:, None, columns] + writes).reshape(-1, len(columns))
-    return transpose(item, refs, offsets(rest[inner:], 2), reads, writes, ahead)
+    return transpose(item, refs, offsets(rest[inner:], 2), reads, writes, ahead, far)

@@ -66,10 +66,10 @@ def patterns(seed: int, file: Path | None) -> Iterator[Pattern]:
 def walking(tensor: int | None) -> Iterator[None]:
     """Copy item by item in the stride order of one tensor, or, for None, as the engine does."""
 
-    def block(machine: Any, axes: Any, refs: Any, *_: Any) -> Any:
+    def block(machine: Any, axes: Any, refs: Any, *_: Any, **__: Any) -> Any:
         in_bytes = [(n, s * machine.item, t * machine.item) for n, s, t in fuse(axes, tensor)]
         origin = np.zeros((1, 2), np.int64)
-        return copying._op(machine.item, refs, origin, origin, in_bytes, tensor, False)
+        return copying._op(machine.item, refs, origin, origin, in_bytes, tensor, False, False)
 
     def whole(machine: Any, axes: Any, refs: Any, threads: int) -> Any:
         ones, limit = [1] * len(axes), extent(axes) // (4 * threads)

@@ -40,8 +40,8 @@ def transpose(
     There is a tile for each combination of a row of the three tables of byte offsets, with the
     last table running fastest. Rows of `outer` are `(source, target)`, rows of `reads` are
     `(target, *sources)`, and rows of `writes` are `(source, *targets)`. With `ahead`, the same
-    places in the source's next block are fetched meanwhile. Whole lines of a `far` target are written
-    past the cache.
+    places in the source's next block are fetched meanwhile. Whole lines of a `far` target are
+    written past the cache.
     """
     height, targets = reads.shape[1] - 1, (outer[:, 1], reads[:, 0], writes[:, 1:])
     streams = far and height * item_bytes == LINE_BYTES

@@ -12,6 +12,7 @@ from ...job import Array, Job, StepReport
 from ...libraries import library
 from ...libraries.numpy import spell
 from ...model.cpu import library_seconds, loop_seconds
+from ...planning.axes import c_strides
 
 #: Up to this many multiplications, `numpy.einsum`'s plain loops beat reshapes and a matmul.
 _LOOP_MULTIPLICATIONS = 1000
@@ -135,10 +136,10 @@ class StepBuilder:
         return [lambda array: permute(array, order)]
 
     def _copy(self, flatten: _Unary, array: Array) -> Array:
-        flat = flatten(array)
-        copy = self._library.empty(flat.shape, (1,), self._dtype, self._job.device)
-        self._library.assign(copy, flat)
-        return copy.reshape(self._network.result_shape)
+        flat, shape = flatten(array), self._network.result_shape
+        copy = self._library.empty(shape, c_strides(shape), self._dtype, self._job.device)
+        self._library.assign(copy.reshape(-1), flat)
+        return copy
 
     def _standing_in(self, function: _Function, *tensors: Array) -> Array:
         return function(*[tensor.to(self._dtype) for tensor in tensors]).to(tensors[0].dtype)

@@ -92,7 +92,8 @@ def shuffled(layouts: Layouts, inputs: Any, labels: list[int], reader: Any) -> l
 
 def seconds(call: Callable[[], Any], budget: float = 0.06) -> float:
     time.sleep(0.02)  # lets another library's spinning threads go to sleep
-    call()
+    for _ in range(2):  # the second call sets aside the memory that later results reuse
+        call()
     times: list[float] = []
     while not times or (sum(times) < budget) or (len(times) < 3 and sum(times) < 3 * budget):
         start = time.perf_counter()
@@ -119,7 +120,8 @@ def pattern_times(source: Any, axes: list[int], threads: int) -> dict[str, float
     view = source.transpose(axes)
     assert np.array_equal(se.permute(source, axes), view)
     times = own_times(partial(se.permute, source, axes), threads)
-    times["plain copy"] = seconds(partial(se.permute, source.ravel("K"), threads=threads))
+    flat, used = source.ravel("K"), np.empty(source.size)
+    times["plain copy"] = seconds(partial(se.permute, flat, out=used, threads=threads))
     times["numpy"] = seconds(view.copy)
     times["torch"] = seconds(torch.from_numpy(view).contiguous)
     times["pytblis"] = seconds(partial(pytblis.ascontiguousarray, view))

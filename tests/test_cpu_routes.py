@@ -84,19 +84,29 @@ def draw_chain(rng):
     return terms, "".join(kept), sizes
 
 
-def draw_array(rng, shape, dtype, writable=False):
-    values = np.asarray(rng.integers(-1, 2, shape)).astype(dtype)
+def draw_array(rng, shape, dtype, writable=False, special=None):
+    """With infinity as the `special` entry all others are 1, so that no order of sums gives NaN."""
+    values = np.asarray(rng.integers(1 if special == np.inf else -1, 2, shape)).astype(dtype)
     if values.dtype.kind == "c":
         values += 1j * rng.integers(-1, 2, shape)
+    if special and values.dtype.kind in "fc" and rng.random() < 0.5:
+        values.flat[rng.integers(values.size)] = special
     rank, odd = len(shape), rng.random() < 0.3
     layout = Layout(
         tuple(rng.permutation(rank)) if rng.random() < 0.5 else tuple(range(rank))[::-1],
         tuple(rng.choice([1, 1, 1, 1, -1, 2] + [0] * (not writable), rank)) if odd else (1,) * rank,
         tuple(rng.choice([0, 0, 0, 1] + [-1] * (not writable), rank)) if odd else (0,) * rank,
         misaligned=rng.random() < 0.1,
+        swapped=rng.random() < 0.02,
         guard_at_end=rng.random() < 0.5,
     )
-    return laid_out(values, layout)
+    array, memory = laid_out(values, layout)
+    array.flags.writeable = writable
+    return array, memory
+
+
+def same(got, want):
+    return np.array_equal(got, want, equal_nan=True)
 
 
 def check_case(seed, patch):
@@ -108,25 +118,30 @@ def check_case(seed, patch):
     narrower = [x for x in DTYPES if np.can_cast(x, dtype) and x != "u2"]  # 65535 would round
     narrower = narrower if rng.random() < 0.3 else [dtype]
     dtypes = rng.permutation([dtype, *rng.choice(narrower, len(terms) - 1)])
-    operands = [draw_array(rng, [sizes[c] for c in t], x)[0] for t, x in zip(terms, dtypes)]
+    special = [np.nan, np.inf if dtype.kind == "f" else None, *[None] * 6][rng.integers(8)]
+    shapes = [[sizes[c] for c in term] for term in terms]
+    operands = [draw_array(rng, *pair, special=special)[0] for pair in zip(shapes, dtypes)]
     want = np.einsum(equation, *[x.astype(dtype) for x in operands])
     options = {"engine": "compiled", "threads": int(rng.choice([1, 2, 3, 7])), "optimize": "greedy"}
     if chain:
         options["optimize"] = [(0, len(terms) - i if i > 1 else 1) for i in range(1, len(terms))]
     if rng.random() < 0.5:
         got = se.einsum(equation, *operands, order=rng.choice(["K", "C"]), **options)
-        assert np.array_equal(got, want), f"seed {seed}"
+        assert same(got, want), f"seed {seed}"
         return
     out, memory = draw_array(rng, want.shape, dtype, writable=True)
-    old, before = out.copy(), memory.copy()
+    if rng.random() < 0.1 and operands[0].size >= want.size:  # `out` lies in an operand
+        memory = operands[0] = operands[0].astype(dtype, order="C")
+        out = memory.reshape(-1)[-want.size :].reshape(want.shape)
+    old, before = out.copy(), memory.tobytes()
     if dtype.kind != "b" and rng.random() < 0.6:
         options |= {"alpha": int(rng.choice([1, 3])), "beta": int(rng.choice([1, 2]))}
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             want = options["alpha"] * want + options["beta"] * old
     se.einsum(equation, *operands, out=out, **options)
-    assert np.array_equal(out, want), f"seed {seed}"
+    assert same(out, want), f"seed {seed}"
     out[...] = old
-    assert np.array_equal(memory, before), f"seed {seed} wrote between the elements of out"
+    assert memory.tobytes() == before, f"seed {seed} wrote between the elements of out"
 
 
 @pytest.mark.parametrize("first", range(FIRST, END, BATCH))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..backends import workspace
 from ..job import ITEM_BYTES, Job, Runner
 from ..libraries import library
 from ..program import Program, Step
@@ -18,6 +19,8 @@ from .memory import stage_bounds
 _TORCH = library("torch")
 #: Tensors under this size may share one allocation.
 _SHARED_BYTES = 1 << 14
+#: A staged pass on the CPU frees a larger workspace: kept, it would lie beside the next whole tape.
+_KEPT_WORKSPACE_BYTES = 64 << 20
 
 #: A shape and its dense strides.
 Layout = tuple[Sequence[int], tuple[int, ...]]
@@ -107,6 +110,8 @@ class Sweep:
                 )
             )
         self.workspace_bytes = max([stage.runner.workspace_bytes for stage in self._stages])
+        large = self.workspace_bytes > _KEPT_WORKSPACE_BYTES
+        self._frees_workspace = large and len(self._stages) > 1 and job.device == "cpu"
 
     def run(self, live: dict[int, Tensor], partial: Collection[int]) -> list[Tensor]:
         """Add new gradients to `live`, and return the allocations that hold them.
@@ -123,6 +128,8 @@ class Sweep:
             _run(stage, live)
             for buffer in stage.dead:
                 del live[buffer]
+        if self._frees_workspace:
+            workspace.borrow(0)  # and never give it back
         return blocks
 
     def run_into(self, live: Mapping[int, Tensor]) -> None:

@@ -7,8 +7,10 @@ a frame slot plus a byte offset, so one op serves every call, block and thread.
 
 from __future__ import annotations
 
+import ctypes
 from array import array
 from collections.abc import Iterable, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,25 +32,40 @@ Ref = tuple[int, int]
 Table = NDArray[np.int64]
 
 
+class _Stored:
+    """A table's bytes. Steps of a network often have equal tables, which then share them."""
+
+    __slots__ = ("__weakref__", "_data", "address", "size_bytes")
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self.size_bytes = data, len(data)
+        self.address = ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+_TABLES = WeakValueDictionary[bytes, _Stored]()
+
+
+def _stored(table: Table) -> _Stored:
+    data = table.tobytes()
+    return _TABLES.get(data) or _TABLES.setdefault(data, _Stored(data))
+
+
 class Op:
     """A record, which keeps alive the tables and ops that it points to."""
 
     __slots__ = ("_keep", "_words", "address", "size_bytes")
 
-    def __init__(self, words: Iterable[int], keep: Sequence[Op | array[int]] = ()) -> None:
+    def __init__(self, words: Iterable[int], keep: Sequence[Op | _Stored] = ()) -> None:
         self._words, self._keep = array("q", words), keep
         self.address, count = self._words.buffer_info()
-        self.size_bytes: int = WORD * count
-        for part in keep:
-            self.size_bytes += part.size_bytes if isinstance(part, Op) else WORD * len(part)
+        self.size_bytes: int = WORD * count + sum([part.size_bytes for part in keep])
 
     @staticmethod
     def with_tables(words: list[int], tables: Iterable[Table], tail: Iterable[int] = ()) -> Op:
         """`words`, the start and end address of each table, and `tail`."""
-        stored = [array("q", table.tobytes()) for table in tables]
+        stored = list(map(_stored, tables))
         for table in stored:
-            start, count = table.buffer_info()
-            words += (start, start + WORD * count)
+            words += (table.address, table.address + table.size_bytes)
         return Op([*words, *tail], stored)
 
 

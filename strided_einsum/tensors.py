@@ -11,10 +11,8 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from operator import is_
 from typing import Any
 
 import torch
@@ -26,10 +24,10 @@ from .autograd.stepwise import Engine, evaluate, ordered
 from .autograd.stripped import Stripped
 from .cache import CALLS, plan_call, scalar_key
 from .calls import Call
-from .equation import Subscripts, parse
+from .equation import Subscripts
 from .libraries import library
-from .libraries.numpy import is_number
-from .libraries.torch import as_tensor, require_dense, require_storage
+from .libraries.torch import require_storage
+from .libraries.torch_operands import as_tensors, autocast, require_dense
 from .options import freeze
 from .planning.axes import c_strides
 from .planning.options import Chosen
@@ -78,10 +76,10 @@ def contract(
                 torch.autograd.graph.increment_version(out)
                 return call(operands, out, alpha, beta)
 
-    given, operands = operands, _as_tensors(operands, out, options.get("dtype"))
+    given, operands = operands, as_tensors(operands, out, options.get("dtype"))
     if modes.autocasting():
         if out is None and options.get("dtype") is None:
-            operands = _autocast(subscripts, operands)
+            operands = autocast(subscripts, operands)
         with modes.autocast_off():
             return contract(subscripts, operands, out, alpha, beta, options)
 
@@ -230,48 +228,3 @@ def _again(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor:
 def _transformed(call: Call, inputs: Sequence[Tensor], options: Options) -> Tensor | None:
     operator = OPERATOR.get()
     return operator(call, inputs, options) if operator else None
-
-
-def _autocast(subscripts: Subscripts, operands: Sequence[Tensor]) -> list[Tensor]:
-    """`operands` as `torch.einsum` casts them. On the CPU only its matrix products are cast."""
-    kind = operands[0].device.type
-    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-        return list(operands)
-    if kind == "cpu":
-        network = parse(subscripts, [_TORCH.describe(x).shape for x in operands])
-        uses = Counter(c for term in network.terms for c in term if c not in network.output)
-        if max(uses.values(), default=0) < 2:
-            return list(operands)
-    dtype = torch.get_autocast_dtype(kind)
-    return [
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
-    ]
-
-
-def _as_tensors(operands: Sequence[Any], out: Any, dtype: Any) -> Sequence[Tensor]:
-    """`operands` itself if it needs no conversion. CPU scalars follow the other tensors."""
-    if isinstance(out, Tensor):
-        require_dense(out, "out")
-    elif out is not None:
-        raise TypeError(f"out must be a tensor, as the operands are, not {type(out).__name__}")
-    found = [x for x in operands if isinstance(x, Tensor)]
-    like = next((x for x in found if not x.is_cpu), found[0])
-    tensors = [_as_tensor(x, position, like) for position, x in enumerate(operands)]
-    numbers = [x for x in tensors if not isinstance(x, Tensor)]
-    if numbers:  # a number widens the kind of the result, and is rounded only to its precision
-        typed = [x.dtype for x in (*tensors, out) if isinstance(x, Tensor)]
-        if dtype is not None:
-            typed = [_TORCH.as_dtype(dtype)]
-        wide = {"dtype": _TORCH.promote(typed, numbers), "device": like.device}
-        return [x if isinstance(x, Tensor) else torch.full((), x, **wide) for x in tensors]
-    return operands if all(map(is_, tensors, operands)) else tensors
-
-
-def _as_tensor(x: Any, position: int, like: Tensor) -> Any:
-    """`x` as a tensor, unless it is a Python number."""
-    if isinstance(x, Tensor):
-        require_dense(x, f"operand {position}")
-        return x.to(like.device) if x.is_cpu and not like.is_cpu and not x.ndim else x
-    if is_number(x):
-        return x
-    return as_tensor(x, f"operand {position}").to(like.device)

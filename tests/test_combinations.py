@@ -32,7 +32,7 @@ class Oracle:
         self.terms, self.arrays = [*terms, output], [x.astype(np.clongdouble) for x in arrays]
         sizes = {}
         for term, x in zip(terms, arrays):
-            sizes |= {c: max(n, sizes.get(c, 0)) for c, n in zip(term, x.shape)}
+            sizes |= {c: sizes.get(c, 1) if n == 1 else n for c, n in zip(term, x.shape)}
         self.grid = dict(zip(sizes, np.indices(sizes.values())))
         self.zeros = np.zeros(list(sizes.values()), int)
         self.shape = tuple(sizes[c] for c in output)
@@ -47,7 +47,7 @@ class Oracle:
     def _without(self, hole, last):
         slots = [*self.arrays, last]
         index = [
-            (self.zeros, *[self.grid[c] % n for c, n in zip(term, x.shape)])
+            (self.zeros, *[self.grid[c] % (n or 1) for c, n in zip(term, x.shape)])
             for term, x in zip(self.terms, slots)
         ]
         product = np.ones(self.zeros.shape, np.clongdouble)
@@ -61,13 +61,14 @@ class Oracle:
 
 def draw_case(seed):
     rng, pick = np.random.default_rng(seed), random.Random(seed)
-    net = random_net(rng, pick.randint(1, 6), 6, extents=(1, 2, 3, 4))
+    shapes = [(6, (1, 2, 3, 4)), (3, (1, 7, 33, 67)), (5, (0, 1, 2, 3))]
+    net = random_net(rng, pick.randint(1, 6), *pick.choices(shapes, [30, 2, 1])[0])
     case = SimpleNamespace(rng=rng, pick=pick, net=net, options={}, scalars={})
     options = case.options
     case.lib = pick.choice(["np", "torch"]) if torch else "np"
     case.strips = pick.random() < 0.35
     case.differentiates = case.lib == "torch" and pick.random() < 0.6
-    main = pick.choice(["f8", "f8", "f4", "c8", "c16"])
+    main = pick.choice(["f8", "f8", "f4", "c8", "c16", "f2"])
     dtypes = [pick.choice([main] * 7 + ["f4", "f8", "c8"]) for _ in net.terms]
     shapes = [
         tuple(1 if c in thin else net.sizes[c] for c in term)
@@ -78,11 +79,11 @@ def draw_case(seed):
     if case.strips and HAS_RANGE:
         spread = pick.choice([0, 0.02, 0.3, 0.9])
         case.arrays = [spread_out(rng, x, spread) for x in case.arrays]
-    labels = sorted(net.sizes)
+    labels, scale = sorted(net.sizes), 1 + max(net.sizes.values(), default=1) // 5
     for name, chance, values in [
         ("strip_exponent", case.strips, [True]),
-        ("sliced", 0.35, [{c: pick.randint(1, 3) for c in labels if pick.random() < 0.3}]),
-        ("memory_limit", 0.25, [2, 7, "max_input", "2kB"]),
+        ("sliced", 0.35, [{c: pick.randint(1, 3) * scale for c in labels if pick.random() < 0.3}]),
+        ("memory_limit", 0.25, [2 * scale**3, 7 * scale**2, "max_input", f"{2 * scale**2}kB"]),
         ("slices", 0.15, [2, 5]),
         ("order", 0.5, "CF"),
         ("engine", 0.6, ["compiled", "array"]),

@@ -155,3 +155,10 @@ class TestConstants:
     def test_bad_positions(self, rng, constants):
         with pytest.raises(ValueError, match="constant"):
             se.plan(EQ, *make(rng, "np", SHAPES), constants=constants)
+
+    def test_they_pass_through_torch_compile(self, rng):
+        a, x = make(rng, "torch", [(4, 4), (5, 4)], "f4")
+        p = se.plan("ni,ij,jk->nk", x, a, a, constants=[1, 2])
+        compiled = torch.compile(lambda y: p(y), fullgraph=True, dynamic=True, backend="eager")
+        for y in (x, x[:3].double()):
+            agree(compiled(y), *expect("ni,ij,jk->nk", [y, a, a]))

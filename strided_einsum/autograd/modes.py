@@ -31,7 +31,8 @@ def _mask(*names: str) -> int:
 
 
 _TRACERS = _mask("Python", "PreDispatch", "Tracer", "Functionalize")
-_WRAPPERS = _TRACERS | _mask("FuncTorchBatched", "FuncTorchGradWrapper", "Batched", "ZeroTensor")
+_BATCHED = _mask("Batched")
+_WRAPPERS = _TRACERS | _BATCHED | _mask("FuncTorchBatched", "FuncTorchGradWrapper", "ZeroTensor")
 
 
 def forward_mode() -> bool:
@@ -60,6 +61,11 @@ def fake(tensors: Iterable[torch.Tensor]) -> bool:
     if forward_mode() or transforming():
         return False
     return all(is_fake(x) and type(x).__module__.startswith("torch._subclasses") for x in tensors)
+
+
+def batched_by_autograd(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether any has the batch of `is_grads_batched`, which ignores a Function's `vmap` rule."""
+    return any([_C._dispatch_keys(x).raw_repr() & _BATCHED for x in tensors])
 
 
 def functions_transform() -> bool:

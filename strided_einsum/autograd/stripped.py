@@ -122,18 +122,23 @@ class _Holes(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, job: Stripped, holes: Any, *inputs: Any) -> tuple[Any, int]:
         """One sample at a time, since a shared exponent could hold only some of them."""
-        pairs = list(zip(inputs, in_dims[2:]))
-        samples = [
-            _Holes.apply(
-                job, holes, *[x if axis is None else x.select(axis, i) for x, axis in pairs]
-            )
-            for i in range(info.batch_size)
-        ]
-        return tuple(map(torch.stack, zip(*samples))), 0
+
+        def sample(i: int) -> Any:
+            # The sum of an empty batch stands in for a sample, to give the results' shapes.
+            pick = (lambda x, axis: x.select(axis, i)) if info.batch_size else torch.sum
+            own = [x if axis is None else pick(x, axis) for x, axis in zip(inputs, in_dims[2:])]
+            return _Holes.apply(job, holes, *own)
+
+        results = zip(*map(sample, range(info.batch_size or 1)))
+        return tuple([torch.stack(rows)[: info.batch_size] for rows in results]), 0
 
 
 def _derivatives(ctx: Any, changes: dict[int, Tensor], holes: Sequence[int]) -> dict[int, Tensor]:
     """For each of `holes`, the sum of its values with one other slot changed at a time."""
+    if modes.batched_by_autograd(changes.values()):
+        raise NotImplementedError(
+            "strip_exponent supports neither is_grads_batched nor vectorize: use torch.func.jacrev"
+        )
     exponent, *slots = ctx.saved_tensors
     terms: dict[int, list[Tensor]] = {}
     for slot, change in changes.items():

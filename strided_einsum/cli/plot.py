@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..planning.costs import Costs, spell_bytes, spell_seconds
+from ..planning.costs import Costs
+from ..planning.spelling import spell_bytes, spell_seconds
 from ..plans import Plan
 
 

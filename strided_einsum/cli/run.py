@@ -14,7 +14,7 @@ import numpy as np
 from ..instances import Instance
 from ..job import Array
 from ..model.machine import free_bytes
-from ..planning.costs import spell_bytes, spell_seconds
+from ..planning.spelling import spell_bytes, spell_seconds
 from ..plans import plan
 from .source import add_plan_arguments, add_source_arguments, plan_options, positive, read_source
 

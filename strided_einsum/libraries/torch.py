@@ -14,7 +14,6 @@ import torch
 
 from ..job import Array
 from . import Dtype, Operand
-from .numpy import as_array
 
 NAME = "torch"
 matmul = torch.matmul
@@ -33,14 +32,6 @@ _OWN_DTYPES = {
 _HUGE_PAGE_BYTES = 2 << 20
 #: What planning assumes of an extent that depends on data.
 _UNKNOWN_EXTENT = 64
-
-
-def as_tensor(value: Any, name: str = "a constant") -> Array:
-    """`value` if it is a tensor, and else a copy of the array that it is, on the CPU."""
-    if isinstance(value, torch.Tensor):
-        return value
-    array = as_array(value, name)
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
 def describe(array: Array) -> Operand:
@@ -139,14 +130,6 @@ def _end(tensor: Array) -> int:
         return int(tensor.data_ptr() + tensor.nbytes)
     last = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
     return int(tensor.data_ptr() + (last + 1) * tensor.itemsize)
-
-
-def require_dense(tensor: Array, name: str) -> None:
-    """Refuse a tensor whose values are not its stored numbers at its strides."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else ""
-        fault = f"is {kind}" if kind else f"has layout {tensor.layout}"
-        raise TypeError(f"{name} {fault}: make it a plain dense tensor first")
 
 
 def require_storage(tensors: Sequence[Array]) -> None:

@@ -11,13 +11,14 @@ from ..job import ITEM_BYTES
 from ..model.machine import free_bytes, machine
 from ..network import Network
 from ..tree import Tree
-from .costs import HOPELESS_SECONDS, Costs, scientific, spell_bytes, spell_seconds
+from .costs import HOPELESS_SECONDS, Costs
 from .linear import Merges, linear_to_groups
 from .options import SEARCHES, Chosen, PathOptions
 from .search.greedy import Forest, greedy_merges
 from .search.sliced import fit
 from .search.strategy import Search
 from .slicing import Limits
+from .spelling import scientific, spell_bytes, spell_seconds
 
 __all__ = ["PathOptions", "check_result_fits", "find_tree", "search_tree"]
 

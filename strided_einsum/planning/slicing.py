@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..tree import Tree
-from .costs import Costs, Objective, scientific
+from .costs import Costs, Objective
 from .linear import Merges
+from .spelling import scientific
 
 #: Improves a tree for one of its slices, given the most elements an intermediate should have.
 Reshape = Callable[[Tree, int], Merges]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -111,6 +112,8 @@ class FoldedPlan(Plan):
             return False
         kinds = tuple(map(_kind, operands))
         if (suits := self._suits.get(kinds)) is None:
+            if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+                return False  # which is always right, and the test cannot be traced
             subscripts, options = self._whole
             everything = _filled(self._constants, self._free, operands)
             dtype = target(describe(subscripts, everything, False, None, options))[0]
@@ -125,9 +128,9 @@ class FoldedPlan(Plan):
         return dtype in (self._dtype, _COMPLEX.get(self._dtype))
 
 
-def _units(shape: Sequence[int]) -> list[bool]:
-    """The axes that broadcast, whose labels the folding may have summed already."""
-    return [extent == 1 for extent in shape]
+def _units(shape: Sequence[int]) -> tuple[int, list[int]]:
+    """The rank, and the axes that broadcast, whose labels the folding may have summed already."""
+    return len(shape), [axis for axis, extent in enumerate(shape) if extent == 1]
 
 
 def _kind(operand: Any) -> Any:
@@ -174,7 +177,7 @@ def _copy(value: Array, whole: Signature) -> Array:
         return value
     if whole.library.NAME == "numpy":
         return np.array(value)
-    from ..libraries.torch import as_tensor
+    from ..libraries.torch_operands import as_tensor
 
     return as_tensor(value).to(whole.device, copy=True)
 

@@ -12,8 +12,9 @@ from opt_einsum.contract import PathInfo as _PathInfo
 
 from ..model.machine import Machine
 from ..network import Network
-from ..planning.costs import Costs, scientific, spell_bytes, spell_seconds
+from ..planning.costs import Costs
 from ..planning.linear import merges_to_linear
+from ..planning.spelling import scientific, spell_bytes, spell_seconds
 from ..planning.subtrees import node_axes
 from ..tree import Tree
 

@@ -16,8 +16,8 @@ from ..job import Array, StepReport
 from ..libraries import library
 from ..model.machine import Machine, machine
 from ..options import Options
-from ..planning.costs import spell_bytes, spell_seconds
 from ..planning.options import Chosen, PathOptions
+from ..planning.spelling import spell_bytes, spell_seconds
 from ..signature import Signature
 from ..tree import Tree
 from .signature import target

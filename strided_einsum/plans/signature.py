@@ -46,7 +46,7 @@ def describe(
         if i not in constants and _is_shape(x, shapes):
             described.append(_checked_shape(x, i))
         elif torch and isinstance(x, torch.Tensor):
-            from ..libraries.torch import require_dense
+            from ..libraries.torch_operands import require_dense
 
             require_dense(x, f"operand {i}")
             described.append(lib.describe(x))

@@ -21,6 +21,8 @@ _LANE_VECTORS = 1024
 #: How many separate streams a hardware prefetcher follows well.
 _STREAMS = 16
 _COLUMNS = 4096
+#: Up to this many columns times terms, a step is bound by memory whatever its blocks.
+_LITTLE_REUSE = 16
 #: Large steps give each thread a few tasks, so that one slow core does not hold up the others.
 _TASKS_PER_THREAD, _TASK_VECTORS = 4, 400_000
 
@@ -148,6 +150,12 @@ class Blocking:
         side = min(max(m, n), 32, math.isqrt(machine.block // least) + 1)
         kc = fill(K, self._longest_sum(), budget / (least * side))
         area, rows, columns = budget / least, m / shares[M], n / shares[N]
+        if n * kc <= _LITTLE_REUSE:
+            # Rows and batch both follow the order of memory.
+            limit = min(budget / max(kc, fill(N, n)), m * batch / math.prod(shares))
+            members = self.groups[M] + self.groups[BATCH]
+            grow(chunks, members, caps, self._distances, max(1, int(limit)), units)
+            return chunks
         if self._holds_c or (C in self.streamed and k <= _TERMS * 3 // 8):
             # C's block has to stay in cache too.
             nc = fill(N, columns, max(32, math.sqrt(area) * 1.1))

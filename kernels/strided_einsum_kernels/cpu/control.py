@@ -36,7 +36,7 @@ def loop(refs: Sequence[Ref], cuts: Sequence[Cut], bodies: Sequence[Op], threads
     """Run a body for each block, the first cut running fastest.
 
     The body's frame holds the moved `refs`, in order, after the header. With several `threads`, no
-    cut may be summed, and the loop may not be inside another.
+    cut may be summed, and the loop may not be inside another of several blocks.
     """
     count, words = 1, list(chain(*refs))
     for cut in cuts:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product, repeat
 
@@ -13,7 +13,7 @@ from strided_einsum_kernels.cpu.host import host
 from strided_einsum_kernels.cpu.ops import HEADER, LINE_BYTES, SCRATCH, Op, Ref, Table
 from strided_einsum_kernels.cpu.prefetch import QUEUE_BYTES
 
-from ...job import ITEM_BYTES
+from ...job import ITEM_BYTES, StepReport
 from ...planning.axes import Axis, extent
 from ...program import View
 
@@ -40,6 +40,7 @@ class Machine:
         #: The most threads that any op uses.
         self.threads = 1
         self._top = QUEUE_BYTES
+        self._built: dict[Hashable, tuple[Op, StepReport]] = {}
 
     def dtype_of(self, view: View) -> str:
         return self.stored.get(view.buffer, self.dtype)
@@ -53,6 +54,16 @@ class Machine:
         self.scratch_bytes = max(self.scratch_bytes, self._top)
         yield SCRATCH, start
         self._top = start
+
+    def once(
+        self, key: Hashable, refs: list[Ref], build: Callable[[list[Ref]], tuple[Op, StepReport]]
+    ) -> tuple[Op, StepReport]:
+        """`build(refs)`. Steps with the same `key`, as a uniform network has many, share an op."""
+        key = key, self._top
+        if key not in self._built:
+            self._built[key] = build([(HEADER + slot, 0) for slot in range(len(refs))])
+        op, report = self._built[key]
+        return control.loop(refs, [control.Cut(1, [0] * len(refs), False, 0)], [op], 1), report
 
     def even_blocks(
         self, axes: Sequence[Axis], distances: Sequence[int], threads: int

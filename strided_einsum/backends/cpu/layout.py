@@ -8,7 +8,7 @@ become the fastest, so that the following steps inherit them.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from ...planning.axes import dense_strides, roles
 from ...planning.lowering import Reader
@@ -28,6 +28,7 @@ class Layouts:
 
     def __init__(self, machine: Machine, sizes: Sequence[int]) -> None:
         self._machine, self._sizes = machine, sizes
+        self._cycles: dict[Hashable, float] = {}
 
     def __call__(
         self, inputs: tuple[View, ...], labels: list[int], reader: Reader
@@ -66,7 +67,10 @@ class Layouts:
 
     def _writing_cycles(self, inputs: tuple[View, ...], order: Sequence[int]) -> float:
         step = Step(inputs, View(-1, dense_strides(order, self._sizes)))
-        return choose(self._machine, roles(step, self._sizes), len(inputs)).cycles
+        axes = roles(step, self._sizes)
+        if (key := (*map(tuple, axes), len(inputs))) not in self._cycles:
+            self._cycles[key] = choose(self._machine, axes, len(inputs)).cycles
+        return self._cycles[key]
 
     def _reading_cycles(self, order: Sequence[int], labels: list[int], reader: Reader) -> float:
         """A guess at the cycles per vector that the reader spends on copies, given this order."""

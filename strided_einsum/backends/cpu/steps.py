@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from strided_einsum_kernels.cpu import scalar
 from strided_einsum_kernels.cpu.ops import Op, Ref
 
 from ...job import StepReport
 from ...model.cpu import STEP_SECONDS, step_seconds
-from ...planning.axes import BATCH, K, M, extent, roles
+from ...planning.axes import BATCH, Axis, K, M, Roles, extent, roles
 from ...program import Step
 from .blocks import Machine
 from .contraction import Contraction
@@ -23,6 +25,19 @@ TINY = 2048
 _SECONDS_PER_THREAD = 3e-6
 
 _KERNELS = {M: "gemm", BATCH: "batch-lane gemm", K: "dot"}
+
+
+class _Spec(NamedTuple):
+    """All that the op of a step with one or two inputs depends on."""
+
+    axes: tuple[tuple[Axis, ...], ...]
+    inputs: int
+    accumulate: bool
+    #: Of the first input and of the target.
+    dtypes: tuple[str, str]
+    far: bool
+    threads: int
+    fetch_rate: float | None
 
 
 def build(
@@ -43,36 +58,42 @@ def build(
         return _product(machine, step, sizes, refs, threads)
     axes, inputs = roles(step, sizes), len(step.inputs)
     batch, m, n, k = [extent(group) for group in axes]
-    elements = batch * m * k, batch * n * k * (inputs - 1), batch * m * n
     moves = inputs == 1 and k == 1 and not step.accumulate
     if (
         batch * m * n * k <= max(TINY // repeats, 32)
-        and max(k, elements[2]) <= scalar.MAX_POINTS
+        and max(k, batch * m * n) <= scalar.MAX_POINTS
         and not moves
     ):
         kept, three = [*axes.batch, *axes.m, *axes.n], [refs[0], *refs[-2:]]
         op = scalar.contract(machine.dtype, inputs, three, step.accumulate, kept, axes.k)
         return op, StepReport(batch, m, n, k, "scalar", 0, STEP_SECONDS + batch * m * n * k * 3e-10)
 
-    work = batch * m * n * k, sum(elements), machine.dtype
-    threads = useful_threads(step_seconds(*work), threads)
-    moved = [(size, a, c) for size, a, _, c in axes.m]
     dtypes = machine.dtype_of(step.inputs[0]), machine.dtype_of(step.target)
-    if dtypes[0] != dtypes[1]:
-        op, kernel, copied = conversion(machine, moved, dtypes, refs, threads), "convert", m
-    elif moves:
+    far = whole and not step.accumulate and repeats * batch * m * n > machine.far
+    spec = _Spec(tuple(map(tuple, axes)), inputs, step.accumulate, dtypes, far, threads, fetch_rate)
+    return machine.once(spec, refs, partial(_planned, machine, spec))
+
+
+def _planned(machine: Machine, spec: _Spec, refs: list[Ref]) -> tuple[Op, StepReport]:
+    axes = Roles(*map(list, spec.axes))
+    batch, m, n, k = map(extent, axes)
+    elements = batch * m * k, batch * n * k * (spec.inputs - 1), batch * m * n
+    work = batch * m * n * k, sum(elements), machine.dtype
+    threads = useful_threads(step_seconds(*work), spec.threads)
+    moved = [(size, a, c) for size, a, _, c in axes.m]
+    if spec.dtypes[0] != spec.dtypes[1]:
+        op, kernel, copied = conversion(machine, moved, spec.dtypes, refs, threads), "convert", m
+    elif spec.inputs == 1 and k == 1 and not spec.accumulate:
         op, kernel, copied = copy(machine, moved, refs, threads), "copy", m
     else:
-        far = whole and not step.accumulate and repeats * elements[2] > machine.far
-        contraction = Contraction(machine, axes, inputs, threads, fetch_rate, far)
-        op, packs = contraction.op([refs[0], *refs[-2:]], step.accumulate), contraction.packs
-        kernel = "reduce" if inputs == 1 else _KERNELS[contraction.role]
+        contraction = Contraction(machine, axes, spec.inputs, threads, spec.fetch_rate, spec.far)
+        op, packs = contraction.op([refs[0], *refs[-2:]], spec.accumulate), contraction.packs
+        kernel = "reduce" if spec.inputs == 1 else _KERNELS[contraction.role]
         if any(packs):
             kernel += ", packs " + "".join([name for name, on in zip("ABC", packs) if on])
         copied = sum([size for size, on in zip(elements, packs) if on])
-    return op, StepReport(
-        batch, m, n, k, kernel, copied * machine.item, step_seconds(*work, threads)
-    )
+    seconds = step_seconds(*work, threads)
+    return op, StepReport(batch, m, n, k, kernel, copied * machine.item, seconds)
 
 
 def _product(

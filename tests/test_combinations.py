@@ -98,7 +98,7 @@ def draw_case(seed):
 
 def spread_out(rng, x, spread):
     """`x` with some zeros, and with magnitudes from this share of its dtype's range."""
-    digits = 0.95 * np.log10(np.finfo(x.dtype).max)
+    digits = np.log10(float(np.finfo(x.dtype).max) / 16)
     powers = spread * rng.uniform(-1, 1, x.shape) + (1 - spread) * rng.uniform(-1, 1)
     return np.asarray(x * 10 ** (digits * powers) * (rng.random(x.shape) < 0.8), x.dtype)
 

@@ -2,6 +2,7 @@
 
 python -m benches.paths SOURCES... --max-time 10 --peers cotengra,sesum
 python -m benches.paths SOURCES... --effort 2 --shrink 64
+python -m benches.paths SOURCES... --defaults
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ import math
 import statistics
 import sys
 import time
+import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import joblib
@@ -91,6 +94,19 @@ def _slicing_row(instance: se.Instance, args: argparse.Namespace) -> dict[str, f
     return row
 
 
+def _defaults_row(instance: se.Instance, args: argparse.Namespace) -> dict[str, float]:
+    """The time of `contract_path` with no options, and in a second run its peak memory."""
+    search = partial(se.contract_path, instance.equation, *instance.shapes, dtype=instance.dtype)
+    began = time.perf_counter()
+    cost = math.log2(search()[1].multiplications)
+    row = {"seconds": time.perf_counter() - began, "ours": cost}
+    tracemalloc.start()
+    search()
+    row["MB"] = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    return row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -99,6 +115,7 @@ def main() -> None:
     add("--max-time", type=float, metavar="SECONDS", help="for each search (default: 10)")
     add("--effort", type=float, help="a repeatable effort for ours, in place of --max-time")
     add("--shrink", type=int, metavar="N", help="slice the largest intermediate to 1/N")
+    add("--defaults", action="store_true", help="the time and memory of the default search")
     add("--peers", type=lambda text: text.split(","), default=[], help="cotengra,sesum")
     add("--seed", type=int, default=0)
     add("--threads", type=int, default=joblib.cpu_count())
@@ -108,9 +125,10 @@ def main() -> None:
     warm = se.instances.lattice()
     se.contract_path(warm.equation, *warm.shapes, effort=0.01)  # loads the kernels
     rows = {}
+    measure = _defaults_row if args.defaults else _slicing_row if args.shrink else _search_row
     for instance in read_instances(args.sources):
         if any(fnmatch.fnmatch(instance.name, pattern) for pattern in args.only):
-            rows[instance.name] = (_slicing_row if args.shrink else _search_row)(instance, args)
+            rows[instance.name] = measure(instance, args)
             print(instance.name, rows[instance.name], file=sys.stderr)
     if not rows:
         parser.error("no instance matches")

@@ -21,6 +21,7 @@ from strided_einsum.backends import workspace
 from strided_einsum.backends.cpu import blocks, lookahead, steps, strategy
 
 DTYPES = ["f8", "f8", "f4", "c8", "c16", "i8", "i4", "u2", "i1", "?"]
+STEPS = [1, 1, 1, 1, 1, -1, 2, 2, -3]
 FIRST, END = map(int, os.environ.get("EINSUM_ROUTE_SEEDS", "0:600").split(":"))
 BATCH = 100
 
@@ -94,7 +95,7 @@ def draw_array(rng, shape, dtype, writable=False, special=None):
     rank, odd = len(shape), rng.random() < 0.3
     layout = Layout(
         tuple(rng.permutation(rank)) if rng.random() < 0.5 else tuple(range(rank))[::-1],
-        tuple(rng.choice([1, 1, 1, 1, -1, 2] + [0] * (not writable), rank)) if odd else (1,) * rank,
+        tuple(rng.choice(STEPS + [0] * (not writable), rank)) if odd else (1,) * rank,
         tuple(rng.choice([0, 0, 0, 1] + [-1] * (not writable), rank)) if odd else (0,) * rank,
         misaligned=rng.random() < 0.1,
         swapped=rng.random() < 0.02,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from strided_einsum_kernels.cpu.control import sequence
+from strided_einsum_kernels.cpu.gather import MAX_ITEM_BYTES, MAX_STEP, gather
 from strided_einsum_kernels.cpu.ops import Op, Ref, Table
 from strided_einsum_kernels.cpu.stream import stream
 from strided_einsum_kernels.cpu.transpose import transpose
@@ -93,10 +94,23 @@ def copy_block(
             starts = vector_starts(run, width)[:, None].repeat(2, 1)
             return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead, far)
         item = run
+    elif axes and _gathers(machine, [(n, s // item, t // item) for n, s, t in axes]):
+        (length, step, _), *rest = axes
+        vectors = vector_starts(length, machine.lanes)[:, None] * np.array([step, item])
+        outer = offsets(sorted(rest, key=lambda axis: abs(axis[walk])), 2)
+        return gather(item, machine.lanes, step // item, refs, outer, vectors)
     reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
     widest = min(_TILE, machine.vector_bytes // item)
     tables = _vectors(reads, TARGET, widest), _vectors(writes, SOURCE, widest)
     return _op(item, refs, *tables, rest, walk, ahead, far)
+
+
+def _gathers(machine: Machine, axes: Sequence[Axis]) -> bool:
+    """Whether the target's run is long, and the source's fastest axis too but with a short step."""
+    length, step, target = axes[0]
+    nearest_step = min([abs(axis[SOURCE]) for axis in axes if axis[SOURCE]], default=0)
+    fits = length >= machine.lanes and target == 1 and machine.item <= MAX_ITEM_BYTES
+    return fits and 0 < abs(step) == nearest_step <= MAX_STEP and step != 1
 
 
 def tile_axes(

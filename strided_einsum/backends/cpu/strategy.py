@@ -11,6 +11,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from strided_einsum_kernels.cpu.gather import MAX_STEP
+
 from ...planning.axes import BATCH, Axis, K, M, N, Roles, extent
 from .blocks import Machine, vector_count
 from .tile_shapes import tile_shape
@@ -178,6 +180,8 @@ def _copy_cycles(
 ) -> float:
     """Cycles per element to move `tensor` between its own layout and one with dense lanes."""
     fastest = next((axis for axis, _ in tagged if axis[tensor] == 1), None)
+    if fastest is None and 0 < (step := abs(lanes[0][0][tensor])) <= MAX_STEP:
+        return (step + 1) / machine.lanes if lanes[0][0][0] >= machine.lanes else 1.0
     if fastest is None or any(fastest == axis for axis, _ in lanes[1:]):
         return 1.0
     run, stores = fastest[0], vector_count(length, machine.lanes) / length

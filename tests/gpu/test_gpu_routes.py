@@ -70,7 +70,7 @@ def force_route(patch, rng):
         "groups._LONGEST_LIST": [4096, 1 << 18],
         "encode._HIGH_ENTRIES": [4, 1 << 17],
         "schedule._NARROW": [16, *[1 << 30] * 7],
-        "schedule._LARGE_BYTES": [256, 8 << 20],
+        "schedule._SPARE_BYTES": [(0, 0), (1 << 20, 1 << 20)],
         "runner._FEW_STEPS": [0, 3, 3],
     }.items():
         patch.setattr(f"{backend}.{name}", pick(rng, choices))

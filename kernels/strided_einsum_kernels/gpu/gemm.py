@@ -144,10 +144,10 @@ def _sum_described(a, b, first_m, first_n, first_k, blocks, S: tl.constexpr):
 @triton.jit
 def _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S: tl.constexpr):
     """The real and imaginary parts of a tile, and its extra columns."""
-    rows, _ = _rows(plan, record, tile_m, A, S)
-    columns = locate(plan, record, first_n, tl.arange(0, S.block_n), B, N, S)
+    rows = _rows(plan, record, tile_m, A, S)
+    columns = _side(plan, record, first_n, tl.arange(0, S.block_n), B, N, S)
     if S.extra_n:
-        more = locate(plan, record, first_n + S.block_n, tl.arange(0, S.extra_n), B, N, S)
+        more = _side(plan, record, first_n + S.block_n, tl.arange(0, S.extra_n), B, N, S)
     lanes = tl.arange(0, S.block_k)
     a_k = locate(plan, record, first_k, lanes, A, K, S)
     b_k = locate(plan, record, first_k, lanes, B, K, S)
@@ -199,39 +199,46 @@ def _step(record, TENSOR: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
+def _side(plan, record, start, lanes, TENSOR: tl.constexpr, GROUP: tl.constexpr, S: tl.constexpr):
+    """The offsets of some rows or columns, and which of them exist."""
+    offsets = locate(plan, record, start, lanes, TENSOR, GROUP, S)
+    return offsets, inside(record, start, lanes, TENSOR, GROUP, S)
+
+
+@triton.jit
 def _rows(plan, record, tile_m, TENSOR: tl.constexpr, S: tl.constexpr):
     """The offsets of a tile's rows in A or C, in that tensor's order, and which rows exist."""
     lanes = tl.arange(0, S.block_m)
     if S.fold == 1:
-        first = tile_m * S.block_m
-        rows = locate(plan, record, first, lanes, TENSOR, M, S)
-        return rows, inside(record, first, lanes, TENSOR, M, S)
+        return _side(plan, record, tile_m * S.block_m, lanes, TENSOR, M, S)
     else:
         REST: tl.constexpr = S.block_m // S.fold
         rest, fold = divide(tile_m, record + FOLDS, S)
         fold_lanes = lanes % S.fold if TENSOR == A else lanes // REST
         rest_lanes = lanes // S.fold if TENSOR == A else lanes % REST
-        rows = locate(plan, record, fold * S.fold, fold_lanes, TENSOR, FOLD, S)
-        rows += locate(plan, record, rest * REST, rest_lanes, TENSOR, M, S)
-        exist = inside(record, fold * S.fold, fold_lanes, TENSOR, FOLD, S)
-        exist &= inside(record, rest * REST, rest_lanes, TENSOR, M, S)
+        x, has_x = _side(plan, record, fold * S.fold, fold_lanes, TENSOR, FOLD, S)
+        y, has_y = _side(plan, record, rest * REST, rest_lanes, TENSOR, M, S)
         RUN: tl.constexpr = S.tensors[TENSOR].vector
         # The compiler loses sight of the runs in these divisions.
-        return tl.max_contiguous(tl.multiple_of(rows, RUN), RUN), tl.max_constancy(exist, RUN)
+        rows = tl.max_contiguous(tl.multiple_of(x + y, RUN), RUN)
+        return rows, tl.max_constancy(has_x & has_y, RUN)
 
 
 @triton.jit
-def _block(pointer, shift, outer, inner, left, TENSOR: tl.constexpr, S: tl.constexpr):
+def _block(pointer, shift, side, inner, left, TENSOR: tl.constexpr, S: tl.constexpr):
     """A block of A as [m, k] or of B as [k, n], with zeros after the first `left` along K."""
     K_FAST: tl.constexpr = S.tensors[TENSOR].fast == K
-    AXIS: tl.constexpr = 1 if K_FAST == (TENSOR == A) else 0
     RUN: tl.constexpr = S.tensors[TENSOR].vector if K_FAST else 1
-    exists = tl.arange(0, S.block_k) // RUN * RUN < left
+    K_AXIS: tl.constexpr = 1 if TENSOR == A else 0
+    mask = tl.expand_dims(tl.arange(0, S.block_k) // RUN * RUN < left, 1 - K_AXIS)
+    if S.tensors[TENSOR].masked:
+        mask &= tl.expand_dims(side[1], K_AXIS)
+    outer, inner = tl.expand_dims(side[0], K_AXIS), tl.expand_dims(inner, 1 - K_AXIS)
     pointer = advance(pointer, shift, S)
-    if TENSOR == A:
-        return load(tile_of(pointer, outer, inner, A, AXIS, S), exists[None, :], S)
+    if K_FAST:
+        return load(tile_of(pointer, inner, outer, TENSOR, K_AXIS, S), mask, S)
     else:
-        return load(tile_of(pointer, inner, outer, B, AXIS, S), exists[:, None], S)
+        return load(tile_of(pointer, outer, inner, TENSOR, 1 - K_AXIS, S), mask, S)
 
 
 @triton.jit
@@ -259,10 +266,13 @@ def _write(plan, record, c, tile_m, first_n, real, imag, S: tl.constexpr):
             c.store([first_n.to(tl.int32), (tile_m * S.block_m).to(tl.int32)], real.T)
     else:
         rows, has_rows = _rows(plan, record, tile_m, C, S)
-        lanes = tl.arange(0, real.shape[1])
+        columns, has_columns = _side(plan, record, first_n, tl.arange(0, real.shape[1]), C, N, S)
         AXIS: tl.constexpr = 1 if S.tensors[C].fast == N else 0
-        pointers = tile_of(c, rows, locate(plan, record, first_n, lanes, C, N, S), C, AXIS, S)
-        mask = has_rows[:, None] & inside(record, first_n, lanes, C, N, S)[None, :]
+        if AXIS == 1:
+            pointers = tile_of(c, columns[None, :], rows[:, None], C, AXIS, S)
+        else:
+            pointers = tile_of(c, rows[:, None], columns[None, :], C, AXIS, S)
+        mask = has_rows[:, None] & has_columns[None, :]
         store(pointers, mask, _unfold(real, S), _unfold(imag, S), AXIS, S)
 
 

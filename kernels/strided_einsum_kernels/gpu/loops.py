@@ -64,6 +64,14 @@ def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
     if S.block_n > 1:
         tile, tile_n = divide(tile, record + BAND, S)
     first_m, first_n = tile * S.block_m, tile_n * S.block_n
+    if S.sector:
+        _copy_in_sectors(plan, record, buffers, batch, first_m, first_n, S)
+    else:
+        _sum_products(plan, record, buffers, batch, first_m, first_n, S)
+
+
+@triton.jit
+def _sum_products(plan, record, buffers, batch, first_m, first_n, S: tl.constexpr):
     inputs = ()
     for i in tl.static_range(tl.constexpr(S.inputs)):
         inputs += _place(plan, record, buffers, batch, first_m, first_n, i, S)
@@ -87,22 +95,65 @@ def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
 
 
 @triton.jit
+def _copy_in_sectors(plan, record, buffers, batch, first_m, first_n, S: tl.constexpr):
+    """The permutation copy, for a target whose rows do not start on sectors.
+
+    A sector that is written in parts costs far more than a whole one. So a row is cut into strips
+    of 32, and the lanes that would spill into a further sector write their element of the strip
+    before instead. Only the ends of a row are then parts of sectors.
+    """
+    STRIPS: tl.constexpr = S.block_m // 32
+    source = _start(plan, record, buffers, batch, 0, S)
+    target = _start(plan, record, buffers, batch, 1, S)
+    down = tl.arange(0, S.block_n)
+    source_rows = locate(plan, record, first_n, down, 0, N, S)[:, None]
+    rows = locate(plan, record, first_n, down, 1, N, S)[:, None]
+    await_inputs(S)
+    values, offsets = (), ()
+    for strip in tl.static_range(STRIPS):
+        lanes = tl.arange(32 * strip, 32 * strip + 32)
+        columns = locate(plan, record, first_m, lanes, 0, M, S)[None, :]
+        values += (tl.load(_pointers(source, source_rows, columns, 0, S)),)
+    for strip in tl.static_range(STRIPS):
+        lanes = tl.arange(32 * strip, 32 * strip + 32)
+        columns = locate(plan, record, first_m, lanes, 1, M, S)
+        offsets += (tl.where(inside(record, first_m, lanes, 1, M, S), columns, -1)[None, :],)
+    first = advance(target, locate(plan, record, first_m, first_m * 0, 1, M, S), S)
+    phase = first.to(tl.int64).to(tl.int32) // (32 // S.sector) + rows.to(tl.int32)
+    spills = (phase & (S.sector - 1)) + tl.arange(0, 32)[None, :] >= 32
+    has_rows = inside(record, first_n, down, 1, N, S)[:, None]
+    for strip in tl.static_range(STRIPS):
+        chosen = tl.where(spills, offsets[(strip + STRIPS - 1) % STRIPS], offsets[strip])
+        value = tl.where(spills, values[(strip + STRIPS - 1) % STRIPS], values[strip])
+        tl.store(tile_of(target, rows, chosen, 1, 1, S), value, has_rows & (chosen >= 0))
+
+
+@triton.jit
+def _start(plan, record, buffers, batch, TENSOR: tl.constexpr, S: tl.constexpr):
+    if S.batched:
+        return find_matrix(plan, record, buffers, batch, TENSOR, S)
+    else:
+        return find_buffer(record, buffers, TENSOR, S)
+
+
+@triton.jit
 def _place(plan, record, buffers, batch, first_m, first_n, TENSOR: tl.constexpr, S: tl.constexpr):
     """A tensor's pointer, and a tile's offsets from there along N and along M."""
-    if S.batched:
-        pointer = find_matrix(plan, record, buffers, batch, TENSOR, S)
-    else:
-        pointer = find_buffer(record, buffers, TENSOR, S)
-    rows = locate(plan, record, first_n, tl.arange(0, S.block_n), TENSOR, N, S)
-    return pointer, rows, locate(plan, record, first_m, tl.arange(0, S.block_m), TENSOR, M, S)
+    rows = locate(plan, record, first_n, tl.arange(0, S.block_n), TENSOR, N, S)[:, None]
+    columns = locate(plan, record, first_m, tl.arange(0, S.block_m), TENSOR, M, S)
+    if S.block_n > 1:
+        columns = columns[None, :]
+    return _start(plan, record, buffers, batch, TENSOR, S), rows, columns
 
 
 @triton.jit
 def _pointers(pointer, rows, columns, TENSOR: tl.constexpr, S: tl.constexpr):
-    if S.block_n > 1:
-        return tile_of(pointer, rows, columns, TENSOR, 1 if S.tensors[TENSOR].fast == M else 0, S)
-    else:
+    if len(columns.shape) == 1:
         return advance(pointer, columns, S)
+    elif S.tensors[TENSOR].fast == M:
+        return tile_of(pointer, columns, rows, TENSOR, 1, S)
+    else:
+        return tile_of(pointer, rows, columns, TENSOR, 0, S)
 
 
 @triton.jit
@@ -144,7 +195,7 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
     inputs = ()
     for i in tl.static_range(tl.constexpr(S.inputs)):
         rows = locate(plan, record, first_m, lanes, i, M, S)
-        inputs += (find_buffer(record, buffers, i, S), rows)
+        inputs += (find_buffer(record, buffers, i, S), rows[None, :])
     target = find_buffer(record, buffers, S.inputs, S)
     results = locate(plan, record, first_m, lanes, S.inputs, M, S)
     await_inputs(S)
@@ -157,7 +208,7 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
             terms = locate(plan, record, k, tl.arange(0, S.block_n), i, K, S)
             exist = inside(record, k, tl.arange(0, S.block_n), i, K, S)
             x, y = _factor(
-                _pointers(inputs[2 * i], terms, inputs[2 * i + 1], i, S), exist[:, None], S
+                _pointers(inputs[2 * i], terms[:, None], inputs[2 * i + 1], i, S), exist[:, None], S
             )
             if i == 0:
                 real, imag = x, y

@@ -120,13 +120,13 @@ def look_up(entries, start, lanes, VECTOR: tl.constexpr, RUN: tl.constexpr):
 def locate(plan, record, start, lanes, TENSOR: tl.constexpr, GROUP: tl.constexpr, S: tl.constexpr):
     """A tensor's offsets at indices `start + lanes` of a group.
 
-    Past the end they are those of the last run, except along K and in the target, which need masks.
+    Past the end they are those of the last run, unless the tensor is `masked` or the group is K.
     `lanes` must not span more than the group's period.
     """
     VECTOR: tl.constexpr = S.tensors[TENSOR].vector
     MODE: tl.constexpr = S.tensors[TENSOR].modes[GROUP]
     RUN: tl.constexpr = VECTOR if S.tensors[TENSOR].fast == GROUP else 1
-    MASKED: tl.constexpr = GROUP == K or TENSOR == len(S.tensors) - 1
+    MASKED: tl.constexpr = GROUP == K or S.tensors[TENSOR].masked
     if MODE == "none":
         offsets = lanes * 0
     elif MODE == "list":
@@ -184,17 +184,14 @@ def find_matrix(plan, record, buffers, batch, TENSOR: tl.constexpr, S: tl.conste
 
 
 @triton.jit
-def tile_of(pointer, rows, columns, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr):
+def tile_of(pointer, along, across, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr):
     """A tile's pointers, with lanes along `AXIS`, which belongs to the tensor's fast group.
 
-    A lane has few offsets along that axis, so they are added first. Triton lays lanes along the
+    A lane has few offsets `along` that axis, so they are added first. Triton lays lanes along the
     axis that it knows to be contiguous, and versions differ where it knows none. A claimed run of
     two settles that, and with no known alignment it widens no access.
     """
-    if AXIS == 0:
-        pointers = advance(pointer, rows[:, None], S) + columns[None, :] * S.source.words
-    else:
-        pointers = advance(pointer, columns[None, :], S) + rows[:, None] * S.source.words
+    pointers = advance(pointer, along, S) + across * S.source.words
     if S.tensors[TENSOR].vector == 1:
         pointers = tl.max_contiguous(pointers, [2 - AXIS, 1 + AXIS])
     return pointers

@@ -57,6 +57,7 @@ class Access:
     modes: tuple[str, ...]
     fast: int
     vector: int = 1
+    masked: bool = False  # lanes past an edge are masked, rather than sent to the last element
     described: bool = False  # moved through a tensor descriptor rather than pointers
 
 
@@ -99,6 +100,7 @@ class LoopSpec(Spec):
     block_m: int
     block_n: int = 1  # `direct`: rows of a transposing tile. `reduce`: terms taken at once
     batched: bool = False  # `direct`: the BATCH group has axes
+    sector: int = 0  # `direct`: the elements of a sector, if rows of the target straddle sectors
     unroll: int = 1  # terms of the sum in straight-line code
     loops: bool = False  # whether the sum may have another number of terms than `unroll`
     mixed: bool = False  # steps may have fewer inputs, and may be chained in one program

@@ -23,7 +23,13 @@ _LONGEST_LIST, SHORT_LIST = 1 << 18, 1 << 15
 
 
 def access(
-    groups: Groups, tensor: int, dtype: str, fast: int, vector: int, forced: Mapping[int, str]
+    groups: Groups,
+    tensor: int,
+    dtype: str,
+    fast: int,
+    vector: int,
+    forced: Mapping[int, str],
+    masked: bool = False,
 ) -> Access:
     """How a kernel addresses `tensor`. `forced` gives some groups a more general mode."""
     modes = []
@@ -37,7 +43,7 @@ def access(
             modes.append(_irregular_mode(groups, group))
         else:
             modes.append("unit" if group == fast and strides[:1] == [1] else "stride")
-    return Access(ELEMENTS[dtype], tuple(modes), fast, vector)
+    return Access(ELEMENTS[dtype], tuple(modes), fast, vector, masked)
 
 
 def general_mode(groups: Groups, group: int) -> str:

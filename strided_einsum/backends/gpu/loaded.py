@@ -119,7 +119,7 @@ class Loaded:
             arguments = self._plan.data_ptr(), x.start, x.mapped, table.data_ptr()
             return Node(self._binaries[x.variant], x.programs, arguments, x.variant.spec.overlapped)
 
-        by_level = itertools.groupby(launches, _LEVEL[0])
+        by_level = itertools.groupby(launches, lambda x: x.level)
         graph = Graph(driver, [list(map(node, level)) for _, level in by_level])
         return lambda tensors, addresses, stream: graph.launch(stream)
 
@@ -140,9 +140,6 @@ class Loaded:
             run(programs, stream, plan, start, 0, buffers)
 
         return call
-
-
-_LEVEL = [id]
 
 
 def _vendor_call(launch: Launch, dtype: torch.dtype, arena: int) -> _Call:

@@ -38,6 +38,7 @@ from .tasks import Nest, Setting, Task, total_seconds
 TINY_INPUTS, TINY_POINTS = 4, 1 << 15
 _TINY_BLOCK = 256
 _LANES = 128
+_LEAD = 512
 
 #: With this many results, a step fills the card even if each lane makes several.
 _LARGE_POINTS = 1 << 19
@@ -92,13 +93,15 @@ def _direct(setting: Setting, nest: Nest) -> Task:
     seconds = _direct_seconds(setting, nest, groups, fast, programs, ceil_div(depth, unroll))
     if not (common := setting.is_common(seconds)):
         groups = _with_batch(groups, block_m, len(nest.buffers))
+    tensors = _accesses(setting, nest, groups, fast, common, tables=(K,))
     spec = LoopSpec(
-        tensors=_accesses(setting, nest, groups, fast, common, tables=(K,)),
+        tensors=tensors,
         accumulate=nest.accumulate,
         inputs=nest.inputs,
         block_m=block_m,
         block_n=block_n,
         batched=BATCH in groups,
+        sector=0 if common or tensors[-1].vector > 1 or block_n == 1 else _skew(nest, block_m),
         unroll=unroll,
         loops=depth != unroll,
     )
@@ -107,6 +110,11 @@ def _direct(setting: Setting, nest: Nest) -> Task:
     programs = workers * extent(groups.get(BATCH, ()))
     scalars = {plan.WORKERS.value: workers, plan.BAND.value: across}
     return Task("direct", spec, nest.buffers, groups, seconds, programs, blocks, scalars, options)
+
+
+def _skew(nest: Nest, block_m: int) -> int:
+    item, copies = ITEM_BYTES[nest.source], nest.inputs == 1 and not nest.summed and not nest.accumulate
+    return 32 // item if copies and nest.source == nest.target and block_m >= 64 and item <= 4 else 0
 
 
 def _with_batch(groups: Groups, block: int, tensors: int) -> Groups:
@@ -170,7 +178,7 @@ def _results_per_lane(nest: Nest, points: int, depth: int) -> int:
 
 def _in_source_order(nest: Nest) -> list[Axis]:
     """A run of the target for a warp, then the largest input's order, so that it is read once."""
-    lead, rest = cut(fuse(nest.kept, -1), max(32, 512 // ITEM_BYTES[nest.source]))
+    lead, rest = cut(fuse(nest.kept, -1), max(32, _LEAD // ITEM_BYTES[nest.source]))
     near, rest = cut(fuse(rest, nest.largest + 1), max(16, 4096 // extent(lead)))
     return merged(lead + near + _continuing(nest, lead, rest))
 
@@ -230,7 +238,7 @@ def _accesses(
         dtype = nest.source if i < len(fast) - 1 else nest.target
         vector = widest_vector(groups, i, group, dtype) if setting.aligned and not common else 1
         modes = {g: general_mode(groups, g) for g in (groups if common else tables)}
-        accesses.append(access(groups, i, dtype, group, vector, modes))
+        accesses.append(access(groups, i, dtype, group, vector, modes, i == nest.inputs))
     return tuple(accesses)
 
 

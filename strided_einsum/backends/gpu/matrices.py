@@ -48,6 +48,7 @@ from .tasks import Nest, Setting, Task, total_seconds
 
 #: What a call of the vendor's GEMM through torch costs beyond one of our launches.
 _VENDOR_CALL_SECONDS = 18e-6
+_MASK = [16]
 
 
 def plan_gemm(setting: Setting, nest: Nest) -> list[Task]:
@@ -153,7 +154,9 @@ def _access(
             modes[K] = "stride"
     dtype, vector = nest.target if i == C else nest.source, min(matrix.vector, sizes[fast])
     described = tile.descriptors and matrix.plain
-    return replace(access(groups, i, dtype, fast, vector, modes), described=described)
+    # Wide loads go past L1, so lanes that all repeat the last one would crowd onto one line of L2.
+    masked = i == C or vector * ITEM_BYTES[dtype] >= _MASK[0]
+    return replace(access(groups, i, dtype, fast, vector, modes, masked), described=described)
 
 
 def _options(gpu: Gpu, tile: Tile, occupancy: int) -> tuple[tuple[str, Any], ...]:

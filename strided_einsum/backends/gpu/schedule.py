@@ -16,8 +16,9 @@ from ...planning.axes import extent
 from .encode import Place, PlanWriter
 from .tasks import Setting, Task
 
-#: Steps with larger results run one at a time in the program's order, which keeps memory low.
-_LARGE_BYTES = 8 << 20
+#: Steps that run side by side may take a third more memory than they would one at a time,
+#: but at least and at most these many bytes more.
+_SPARE_BYTES = 2 << 20, 8 << 20
 
 #: Fewer launches than this are cheaper for the host one by one than as a graph.
 _GRAPH_LAUNCHES = 3
@@ -80,16 +81,30 @@ def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule
 
 
 def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list[Task]]:
-    """Each task as early as its inputs allow."""
+    """Each task as early as its inputs and the memory allow. A new last level always has room."""
+    last_reader = {buffer: i for i, task in enumerate(tasks) for buffer in task.buffers[:-1]}
+    made = [buffer_bytes.get(task.buffers[-1], 0) for task in tasks]
+    freed = [
+        {buffer for buffer in task.buffers[:-1] if last_reader[buffer] == i} & buffer_bytes.keys()
+        for i, task in enumerate(tasks)
+    ]
+    released = [sum([buffer_bytes[buffer] for buffer in buffers]) for buffers in freed]
+    in_order = int(np.max(np.cumsum(np.subtract(made, released)) + released, initial=0))
+    room = np.full(len(tasks) + 1, in_order + np.clip(in_order // 3, *_SPARE_BYTES))
+
     levels: list[list[Task]] = []
-    ready: dict[int, int] = {}
-    after_large = 0
-    for task in tasks:
+    ready: dict[int, int] = {}  # the first level that may read a buffer
+    unread: dict[int, int] = {}  # the first level from which none does, so far
+    for task, size, buffers in zip(tasks, made, freed):
         level = max([ready.get(buffer, 0) for buffer in task.buffers[:-1]])
-        if buffer_bytes.get(task.buffers[-1], 0) > _LARGE_BYTES:
-            level = max(level, after_large)
-            after_large = level + 1
+        if len(full := (room[level : len(levels)] < size).nonzero()[0]):
+            level += int(full[-1]) + 1
+        room[level:] -= size
         ready[task.buffers[-1]] = level + 1
+        for buffer in task.buffers[:-1]:
+            unread[buffer] = max(unread.get(buffer, 0), level + 1)
+        for buffer in buffers:
+            room[unread[buffer] :] += buffer_bytes[buffer]
         if level == len(levels):
             levels.append([])
         levels[level].append(task)

@@ -14,9 +14,9 @@ import triton.language as tl
 
 from .plan import (
     BAND,
+    BAND_ROWS,
     FOLD,
     FOLDS,
-    LAST_HEIGHT,
     SLICE_BLOCKS,
     SLICE_STRIDE,
     SPLITS,
@@ -31,6 +31,7 @@ from .plan import (
     extent,
     find_matrix,
     find_record,
+    find_tile,
     inside,
     load,
     locate,
@@ -69,7 +70,7 @@ def gemm(plan, start, mapped, buffers, S: tl.constexpr):
     if S.fold > 1:
         tiles_m *= tl.load(record + FOLDS)
     if S.persistent:
-        tiles = tiles_m * (tl.load(record + BAND) // S.group_m)
+        tiles = tiles_m * (tl.load(record + BAND) // BAND_ROWS)
         for tile in tl.range(worker, tiles, tl.load(record + WORKERS), flatten=True):
             _tile(plan, record, a_from, b_from, c_to, tile, tiles_m, first_k, blocks, S)
     else:
@@ -113,12 +114,8 @@ def _describe(
 
 @triton.jit
 def _tile(plan, record, a, b, c, tile, tiles_m, first_k, blocks, S: tl.constexpr):
-    # Programs that run together cover a band of tiles, which shares rows and columns in L2.
-    band, place = divide(tile, record + BAND, S)
-    tile_n, row = divide(place, record + LAST_HEIGHT, S)
-    whole = (band + 1) * S.group_m <= tiles_m
-    tile_m = band * S.group_m + tl.where(whole, place % S.group_m, row)
-    first_n = tl.where(whole, place // S.group_m, tile_n) * (S.block_n + S.extra_n)
+    tile_m, tile_n = find_tile(record, tile, tiles_m, S)
+    first_n = tile_n * (S.block_n + S.extra_n)
     if S.tensors[A].described:
         real = _sum_described(a, b, tile_m * S.block_m, first_n, first_k, blocks, S)
         imag = real

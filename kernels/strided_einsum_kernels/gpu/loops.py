@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from .plan import (
-    BAND,
     CHAIN,
     HEADER,
     INPUTS,
@@ -27,6 +26,7 @@ from .plan import (
     find_buffer,
     find_matrix,
     find_record,
+    find_tile,
     inside,
     load,
     locate,
@@ -62,7 +62,7 @@ def _direct_tile(plan, record, tile, buffers, S: tl.constexpr):
     if S.batched:
         batch, tile = divide(tile, record + WORKERS, S)
     if S.block_n > 1:
-        tile, tile_n = divide(tile, record + BAND, S)
+        tile, tile_n = find_tile(record, tile, tl.cdiv(extent(record, M), S.block_m), S)
     first_m, first_n = tile * S.block_m, tile_n * S.block_n
     if S.sector:
         _copy_in_sectors(plan, record, buffers, batch, first_m, first_n, S)

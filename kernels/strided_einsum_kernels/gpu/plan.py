@@ -33,11 +33,14 @@ SLICE_STRIDE = tl.constexpr(24)  # between the slices' partial sums, in vectors
 # Divisors, which take three entries each.
 WORKERS = tl.constexpr(25)  # programs per batch entry and slice of K
 SPLITS = tl.constexpr(28)  # slices of K
-BAND = tl.constexpr(31)  # tiles that are swept together, across all of N
+BAND = tl.constexpr(31)  # tiles in `BAND_ROWS` rows of tiles
 LAST_HEIGHT = tl.constexpr(34)  # rows of tiles in the last band
 FOLDS = tl.constexpr(37)  # tiles along the FOLD group
 HEADER = tl.constexpr(40)
 PER_TENSOR = tl.constexpr(12)
+
+#: Programs that run together cover a band of so many rows of tiles, and share its lines in L2.
+BAND_ROWS = tl.constexpr(8)
 
 #: Offsets into a buffer count this many bytes, so that an arena of 32 GiB fits 32-bit entries.
 OFFSET_BYTES = tl.constexpr(16)
@@ -100,6 +103,16 @@ def divide(number, divisor, S: tl.constexpr):
         product = number.to(tl.uint32).to(tl.uint64) * tl.load(divisor + 1).to(tl.uint32)
         quotient = (product >> tl.load(divisor + 2).to(tl.uint32)).to(tl.int32)
     return quotient, number - quotient * tl.load(divisor)
+
+
+@triton.jit
+def find_tile(record, tile, tiles_m, S: tl.constexpr):
+    """The row and column of a tile. Each band is swept column by column."""
+    band, place = divide(tile, record + BAND, S)
+    column, row = divide(place, record + LAST_HEIGHT, S)
+    whole = (band + 1) * BAND_ROWS <= tiles_m
+    row = band * BAND_ROWS + tl.where(whole, place % BAND_ROWS, row)
+    return row, tl.where(whole, place // BAND_ROWS, column)
 
 
 @triton.jit

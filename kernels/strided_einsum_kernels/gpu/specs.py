@@ -89,7 +89,6 @@ class GemmSpec(Spec):
     extra_n: int = 0  # more columns, so that a tile need not be a power of two wide
     loops: bool = True  # whether K may have more than one block
     fold: int = 1  # rows of a tile that run along the FOLD group
-    group_m: int = 8  # row tiles that are swept together across the columns
     dies: int = 1
     persistent: bool = False
 
@@ -100,7 +99,7 @@ class LoopSpec(Spec):
     block_m: int
     block_n: int = 1  # `direct`: rows of a transposing tile. `reduce`: terms taken at once
     batched: bool = False  # `direct`: the BATCH group has axes
-    sector: int = 0  # `direct`: the elements of a sector, if rows of the target straddle sectors
+    sector: int = 0  # `direct`: elements in a sector, for a copy whose rows straddle sectors
     unroll: int = 1  # terms of the sum in straight-line code
     loops: bool = False  # whether the sum may have another number of terms than `unroll`
     mixed: bool = False  # steps may have fewer inputs, and may be chained in one program

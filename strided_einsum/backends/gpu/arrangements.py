@@ -49,6 +49,7 @@ class Copy(NamedTuple):
     matrix: int
     axes: list[Axis]  # with the strides of the source and of the target
     elements: int  # of the new buffer
+    row: int  # its elements side by side, which padding makes whole vectors
 
 
 @dataclass(frozen=True)
@@ -133,17 +134,20 @@ def _copy(setting: Setting, groups: Groups, matrix: int, fast: int) -> tuple[Gro
     pairs = [(old, new) for g in order for old, new in zip(groups[g], dense[g])]
     moves = sorted([(old[matrix + 1], new[matrix + 1], old[0]) for old, new in pairs])
     axes: list[Axis] = [(n, y, x) if matrix == C else (n, x, y) for x, y, n in moves]
-    return dense, fast, Copy(matrix, axes, size)
+    return dense, fast, Copy(matrix, axes, size, extent(groups[fast]))
 
 
 def _folded(setting: Setting, arrangement: Arrangement) -> Iterator[Arrangement]:
     """The arrangement with A's fastest rows in the FOLD group, if C's fastest are others."""
     rows = fuse(arrangement.groups[M], A + 1)
     run = 2 * SECTOR_BYTES // ITEM_BYTES[setting.dtype]
-    fold, rest = (rows[:1], rows[1:]) if rows[0][0] >= run // 2 else cut(rows, run)
-    if fastest_stride(rest, C) < fastest_stride(fold, C):
-        groups = {**arrangement.groups, FOLD: fold, M: fuse(rest, C + 1)}
-        yield Arrangement(groups, (FOLD, *arrangement.fast[1:]), arrangement.copies)
+    cuts = [(rows[:1], rows[1:]) if rows[0][0] >= run // 2 else cut(rows, run)]
+    if extent(cuts[0][0]) % run:  # a longer fold has fewer ragged tiles
+        cuts.append(cut(rows, 8 * run))
+    for fold, rest in cuts:
+        if fastest_stride(rest, C) < fastest_stride(fold, C):
+            groups = {**arrangement.groups, FOLD: fold, M: fuse(rest, C + 1)}
+            yield Arrangement(groups, (FOLD, *arrangement.fast[1:]), arrangement.copies)
 
 
 def _is_plain(arrangement: Arrangement, i: int) -> bool:

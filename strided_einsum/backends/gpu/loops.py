@@ -38,7 +38,6 @@ from .tasks import Nest, Setting, Task, total_seconds
 TINY_INPUTS, TINY_POINTS = 4, 1 << 15
 _TINY_BLOCK = 256
 _LANES = 128
-_LEAD = 512
 
 #: With this many results, a step fills the card even if each lane makes several.
 _LARGE_POINTS = 1 << 19
@@ -74,47 +73,76 @@ def _as_words(nest: Nest) -> Nest:
 
 def _direct(setting: Setting, nest: Nest) -> Task:
     points, depth = extent(nest.kept), extent(nest.summed)
-    groups: Groups = {M: _in_source_order(nest), K: fuse(nest.summed, nest.largest + 1)}
+    groups: Groups = {M: _in_memory_order(nest), K: fuse(nest.summed, nest.largest + 1)}
     # The tiny kernel adds zeros, which would spoil the -0.0 in a copy of complex128.
     exact = nest.source == "complex128" and nest.inputs == depth == 1
     if points <= TINY_POINTS and nest.inputs <= TINY_INPUTS and not exact:
         return _tiny(setting, nest, groups)
     block_m, block_n = _LANES * _results_per_lane(nest, points, depth), 1
-    fast = [M] * len(nest.buffers)
-    if depth <= 4 and (transposing := _transposing(nest)):
+    fast, padded = [M] * len(nest.buffers), None
+    if depth <= 4 and (transposing := (padded := _into_rows(nest)) or _transposing(nest)):
         groups = {**groups, **transposing}
-        block_m, block_n = _transposing_tile(groups, nest, depth)
+        block_m, block_n = _transposing_tile(groups, nest, depth, bool(padded))
         for i in range(nest.inputs):  # a small input stays in L1, whichever way it is read
             large = 32 * nest.sizes[i] >= points
             fast[i] = N if large and 2 * nest.lines(groups[N], i) < nest.lines(groups[M], i) else M
     unroll = min(depth, 4) if depth < 16 or nest.inputs > 1 else 8
-    across = ceil_div(extent(groups.get(N, ())), block_n)
-    programs = ceil_div(extent(groups[M]), block_m) * across
+    programs = math.prod(_tiles(groups, block_m, block_n))
     seconds = _direct_seconds(setting, nest, groups, fast, programs, ceil_div(depth, unroll))
-    if not (common := setting.is_common(seconds)):
+    common = setting.is_common(seconds) and not padded
+    if not (common or padded):
         groups = _with_batch(groups, block_m, len(nest.buffers))
-    tensors = _accesses(setting, nest, groups, fast, common, tables=(K,))
+    tensors = _accesses(setting, nest, groups, fast, common, tables=(K,), padded=bool(padded))
     spec = LoopSpec(
         tensors=tensors,
         accumulate=nest.accumulate,
         inputs=nest.inputs,
         block_m=block_m,
         block_n=block_n,
-        batched=BATCH in groups,
-        sector=0 if common or tensors[-1].vector > 1 or block_n == 1 else _skew(nest, block_m),
+        batched=bool(groups.get(BATCH)),
+        sector=0
+        if common or tensors[-1].vector > 1 or block_n == 1
+        else _skew(nest, groups, block_m),
         unroll=unroll,
         loops=depth != unroll,
     )
     blocks, options = {BATCH: 1, M: block_m, N: block_n, K: unroll}, _warps(setting, _LANES)
-    workers = ceil_div(extent(groups[M]), block_m) * across
-    programs = workers * extent(groups.get(BATCH, ()))
-    scalars = {plan.WORKERS.value: workers, plan.BAND.value: across}
+    batch, down, across = _tiles(groups, block_m, block_n)
+    scalars = band_scalars(down, across) | {plan.WORKERS.value: down * across}
+    programs = batch * down * across
     return Task("direct", spec, nest.buffers, groups, seconds, programs, blocks, scalars, options)
 
 
-def _skew(nest: Nest, block_m: int) -> int:
-    item, copies = ITEM_BYTES[nest.source], nest.inputs == 1 and not nest.summed and not nest.accumulate
-    return 32 // item if copies and nest.source == nest.target and block_m >= 64 and item <= 4 else 0
+def _tiles(groups: Groups, block_m: int, block_n: int) -> list[int]:
+    blocks = {BATCH: 1, M: block_m, N: block_n}
+    return [ceil_div(extent(groups.get(group, ())), block) for group, block in blocks.items()]
+
+
+def _skew(nest: Nest, groups: Groups, block_m: int) -> int:
+    item, copies = ITEM_BYTES[nest.source], nest.inputs == 1 and not nest.summed
+    copies = copies and not nest.accumulate and nest.source == nest.target
+    run = _target_run(groups[M])
+    return 32 // item if copies and block_m >= 64 and item <= 8 and run >= block_m else 0
+
+
+def _target_run(axes: Sequence[Axis]) -> int:
+    run = 1
+    for axis in axes:
+        if axis[-1] != run:
+            break
+        run *= axis[0]
+    return run
+
+
+def _into_rows(nest: Nest) -> Groups | None:
+    """The groups of a transposing tile that writes whole vectors along padded rows."""
+    if nest.padded_row % (16 // ITEM_BYTES[nest.source]) == 0 or nest.padded_row < 48:
+        return None
+    row = fuse([axis for axis in nest.kept if axis[-1] < nest.padded_row], -1)
+    across, outer = cut(fuse([axis for axis in nest.kept if axis[-1] >= nest.padded_row], 1), 256)
+    if extent(across) < 16 or nest.lines(across, 0) > max(4, ITEM_BYTES[nest.source] / 2):
+        return None
+    return {BATCH: outer, M: row, N: across}
 
 
 def _with_batch(groups: Groups, block: int, tensors: int) -> Groups:
@@ -176,9 +204,14 @@ def _results_per_lane(nest: Nest, points: int, depth: int) -> int:
     return max(2, min(most, words * 8 // ITEM_BYTES[nest.source]))
 
 
-def _in_source_order(nest: Nest) -> list[Axis]:
+def _in_memory_order(nest: Nest) -> list[Axis]:
     """A run of the target for a warp, then the largest input's order, so that it is read once."""
-    lead, rest = cut(fuse(nest.kept, -1), max(32, _LEAD // ITEM_BYTES[nest.source]))
+    by_target, source = fuse(nest.kept, -1), nest.largest
+    item, run = ITEM_BYTES[nest.source], by_target[0] if by_target else (1, 0, 0)
+    read_once = nest.sizes[source] >= nest.sizes[-1]
+    if read_once and run[0] * item % 32 and run[0] * item >= 48 and run[source + 1] == 1:
+        return by_target  # parts of sectors cost less to read than to write
+    lead, rest = cut(by_target, max(32, 512 // item))
     near, rest = cut(fuse(rest, nest.largest + 1), max(16, 4096 // extent(lead)))
     return merged(lead + near + _continuing(nest, lead, rest))
 
@@ -214,10 +247,15 @@ def _transposing(nest: Nest) -> Groups | None:
     return best
 
 
-def _transposing_tile(groups: Groups, nest: Nest, depth: int) -> tuple[int, int]:
+def _transposing_tile(groups: Groups, nest: Nest, depth: int, padded: bool) -> tuple[int, int]:
     item = ITEM_BYTES[nest.source]
     area, height = 1024 if item > 8 or nest.inputs * depth > 1 else 2048, 32
-    if area == 2048 and groups[M][0][0] % 2 and extent(nest.kept) > 4 * _LARGE_POINTS:
+    if (
+        area == 2048
+        and not padded
+        and groups[M][0][0] % 2
+        and extent(nest.kept) > 4 * _LARGE_POINTS
+    ):
         # Unaligned rows end in parts of sectors, which cost more to write than to read.
         area, height = (2048, 16) if item < 8 else (4096, 32)
     block_n = min(height, power_of_two(extent(groups[N])))
@@ -232,11 +270,14 @@ def _accesses(
     fast: Sequence[int],
     common: bool,
     tables: Sequence[int] = (),
+    padded: bool = False,
 ) -> tuple[Access, ...]:
     accesses = []
     for i, group in enumerate(fast):
         dtype = nest.source if i < len(fast) - 1 else nest.target
-        vector = widest_vector(groups, i, group, dtype) if setting.aligned and not common else 1
+        vector = 1
+        if setting.aligned and not common:
+            vector = widest_vector(groups, i, group, dtype, padded and i == nest.inputs)
         modes = {g: general_mode(groups, g) for g in (groups if common else tables)}
         accesses.append(access(groups, i, dtype, group, vector, modes, i == nest.inputs))
     return tuple(accesses)
@@ -306,6 +347,12 @@ def slice_scalars(workers: int, splits: int, blocks: int, stride: int) -> dict[i
     """The entries of a record that say how programs share a sum."""
     fields = (plan.WORKERS, plan.SPLITS, plan.SLICE_BLOCKS, plan.SLICE_STRIDE)
     return dict(zip([field.value for field in fields], (workers, splits, blocks, stride)))
+
+
+def band_scalars(down: int, across: int) -> dict[int, int]:
+    """The entries of a record that order `down` by `across` tiles."""
+    rows = plan.BAND_ROWS.value
+    return {plan.BAND.value: rows * across, plan.LAST_HEIGHT.value: down % rows or rows}
 
 
 def add_slices(

@@ -16,7 +16,6 @@ from ...model.gpu.hardware import Gpu
 from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.problem import Problem
 from ...model.gpu.tiles import Tile, footprint, register_cap
-from ...model.gpu.waves import GROUP_ROWS
 from ...planning.axes import extent
 from .arrangements import (
     SIDES,
@@ -43,12 +42,11 @@ from .groups import (
     is_affine,
     widest_vector,
 )
-from .loops import add_slices, plan_loops, slice_scalars
+from .loops import add_slices, band_scalars, plan_loops, slice_scalars
 from .tasks import Nest, Setting, Task, total_seconds
 
 #: What a call of the vendor's GEMM through torch costs beyond one of our launches.
 _VENDOR_CALL_SECONDS = 18e-6
-_MASK = [16]
 
 
 def plan_gemm(setting: Setting, nest: Nest) -> list[Task]:
@@ -119,7 +117,6 @@ def gemm_tasks(
         block_k=tile.block_k,
         math=tile.math,
         fold=fold,
-        group_m=GROUP_ROWS,
         dies=gpu.dies,
         persistent=tile.persistent,
     )
@@ -131,8 +128,7 @@ def gemm_tasks(
         workers = min(workers, max(1, gpu.units * occupancy // (problem.batch * splits)))
     results = problem.batch * problem.m * problem.n
     scalars = slice_scalars(workers, splits, slice_blocks, results // spec.tensors[C].vector)
-    scalars[plan.BAND.value], scalars[plan.FOLDS.value] = GROUP_ROWS * across, folds
-    scalars[plan.LAST_HEIGHT.value] = down * folds % GROUP_ROWS or GROUP_ROWS
+    scalars |= band_scalars(down * folds, across) | {plan.FOLDS.value: folds}
     programs, options = workers * splits * problem.batch, _options(gpu, tile, occupancy)
     task = Task("gemm", spec, nest.buffers, groups, seconds, programs, sizes, scalars, options)
     return [*before, task, *after, *last]
@@ -154,8 +150,9 @@ def _access(
             modes[K] = "stride"
     dtype, vector = nest.target if i == C else nest.source, min(matrix.vector, sizes[fast])
     described = tile.descriptors and matrix.plain
-    # Wide loads go past L1, so lanes that all repeat the last one would crowd onto one line of L2.
-    masked = i == C or vector * ITEM_BYTES[dtype] >= _MASK[0]
+    # Lanes that repeat the last element pay only among A's narrow loads: few of those are past the
+    # edge, and L1 serves them.
+    masked = i != A or vector * ITEM_BYTES[dtype] == 16
     return replace(access(groups, i, dtype, fast, vector, modes, masked), described=described)
 
 
@@ -176,13 +173,13 @@ def _copy_tasks(
     """The step on the buffers that the GEMM sees, the copies into them, and the copy out."""
     buffers, dtype = list(nest.buffers), setting.dtype
     before, after = [], []
-    for i, axes, elements in arrangement.copies:
+    for i, axes, elements, row in arrangement.copies:
         buffers[i] = setting.new_buffer(elements * ITEM_BYTES[dtype])
         if i == C:
             copy = Nest(axes, (), (buffers[i], nest.buffers[i]), dtype, dtype, nest.accumulate)
             after += plan_loops(setting, copy)
         else:
-            copy = Nest(axes, (), (nest.buffers[i], buffers[i]), dtype, dtype)
+            copy = Nest(axes, (), (nest.buffers[i], buffers[i]), dtype, dtype, padded_row=row)
             before += plan_loops(setting, copy)
     accumulate = nest.accumulate and not after
     return replace(nest, buffers=tuple(buffers), accumulate=accumulate), before, after

@@ -57,6 +57,8 @@ class Nest:
     source: str  # the inputs' dtype
     target: str
     accumulate: bool = False
+    #: If the target is a dense matrix whose rows are padded to whole vectors, their length.
+    padded_row: int = 0
 
     @property
     def inputs(self) -> int:

@@ -46,6 +46,7 @@ class Constants(NamedTuple):
     wgmma_solo: float = 1.71
     wgmma_blend: float = 8.68
     wgmma_crowd: float = 1.24
+    clump: float = 0.4  # the share of its free places that the busiest unit gets in a last wave
     bound: float = 2.89  # the norm in which the units' time and memory's add up
     lone_bound: float = 2.02  # how much lower it is for programs that have a unit to themselves
     memory: float = 1.0  # time taken per time at the peak bandwidth

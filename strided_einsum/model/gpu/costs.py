@@ -24,7 +24,8 @@ class Shapes(NamedTuple):
     n: Values
     k: Values
     warps: Values
-    split: Values
+    split: Values  # slices of K, at least
+    fill: Values  # more slices are cut until each unit has this many programs
     fold: Values
     occupancy: Values
     prefetched: Values  # blocks in flight while one is multiplied
@@ -41,8 +42,8 @@ def fold_rows(block_m: int, problem: Problem) -> int:
     if not problem.fold:
         return 1
     side = 1 << (block_m.bit_length() - 1) // 2
-    # The odd factor of two goes to the larger matrix, but only if its run is short of a sector.
-    if problem.k > problem.n and side * ITEM_BYTES[problem.dtype] < SECTOR_BYTES:
+    # The odd factor of two goes to the larger matrix, but only if its run is short of two sectors.
+    if problem.k > problem.n and side * ITEM_BYTES[problem.dtype] < 2 * SECTOR_BYTES:
         side = block_m // side
     return min(side, 1 << (problem.fold - 1).bit_length())
 
@@ -77,7 +78,7 @@ def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants) -> Shapes:
     occupancy = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector).occupancy
     traits = (prefetched, tile.persistent, tile.descriptors, wgmma)
     work = (maths, fragments * k * item / LINE_BYTES, loads)
-    return Shapes(m, n, k, tile.num_warps, 1, fold_rows(m, p), occupancy, *traits, *work)
+    return Shapes(m, n, k, tile.num_warps, 1, 0, fold_rows(m, p), occupancy, *traits, *work)
 
 
 def norm(x: Values, y: Values, power: Values) -> Values:
@@ -88,19 +89,18 @@ def norm(x: Values, y: Values, power: Values) -> Values:
 class Core(NamedTuple):
     """The costs that do not depend on how the matrices lie in memory."""
 
-    depth: Values  # indices of K that all slices together take in one block each
     busy: Values  # per block: matrix units, shared memory and issue
     serial: Values  # per block, for a program that has its unit to itself
     ends: Values  # waiting at a program's start and end
     launches: Values
-    slices: Values  # partial sums to add; 0 if K is not split
+    sliced: Values  # whether there are partial sums to add
     blend: Values
     crowd: Values
     bound: Values  # the norm in which the units' time and memory's add up
 
 
 def core(s: Shapes, c: Constants) -> Core:
-    others, slices = s.fragments + s.loads, (s.split > 1) * s.split
+    others, sliced = s.fragments + s.loads, 1.0 * (s.split > 1)
     blend, crowd = (
         np.where(s.wgmma, c.wgmma_blend, c.blend),
         np.where(s.wgmma, c.wgmma_crowd, c.crowd),
@@ -110,12 +110,11 @@ def core(s: Shapes, c: Constants) -> Core:
         np.where(s.wgmma, c.wgmma_barrier, c.barrier),
     )
     return Core(
-        s.k * s.split,
         norm(others, s.maths, blend),
         np.hypot(s.maths, solo * others) * np.maximum(1, 4 / s.warps) + barrier,
         c.ends + c.describe * s.described * (1 - s.persistent),
-        c.launch + c.describe * s.persistent + c.add_launch * (s.split > 1) + c.add_slice * slices,
-        slices,
+        c.launch + c.describe * s.persistent + c.add_launch * sliced,
+        sliced,
         blend,
         crowd,
         1 + (c.bound - 1) / (1 + c.lone_bound / s.occupancy),

@@ -19,7 +19,8 @@ from .problem import GemmChoice, Matrix, Problem
 from .tiles import GEMM_DTYPES, Tile, arithmetic, footprint, method, shallowest, tiles
 from .waves import Prediction, Sizes, predict
 
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 512)
+#: Slices of K that are tried beside those that fill the card.
+_SPLITS = (1, 2, 3, 4, 8)
 
 #: The tiles that small steps share, each with its depth in units of the shallowest block.
 _COMMON = {(16, 16): 2, (32, 32): 2, (64, 16): 1, (64, 32): 1, (64, 64): 1}
@@ -79,16 +80,13 @@ def require_dtype(gpu: Gpu, dtype: str) -> None:
 def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
     """The candidate with the least predicted time."""
     p, cycle, table = problem, 1e-9 / gpu.ghz, _table(problem, gpu)
-    sizes = Sizes(float(p.m), float(p.n), float(p.k), float(p.batch), p.fold or 1, table.item)
-    moves = table.traffic(0, p.a), table.traffic(1, p.b), table.traffic(2, p.c)
-    every = predict(gpu, sizes, table.shapes, table.core, moves, table.constants)
+    every = table.predict(p, gpu)
     total = every.total
     if p.call_seconds:
-        total = np.maximum(
-            total, (table.core.slices > 0) * (p.call_seconds / cycle + table.core.launches)
-        )
+        second_launch = p.call_seconds / cycle + table.core.launches
+        total = np.maximum(total, table.core.sliced * second_launch)
     i = int(total.argmin())
-    (tile, split), found = table.rows[i], Prediction._make([values.item(i) for values in every])
+    tile, found = table.tiles[i], Prediction._make([values.item(i) for values in every])
     program = found.per_unit * cycle
     block = found.blocks * program
     terms = {
@@ -103,38 +101,46 @@ def choose(problem: Problem, gpu: Gpu) -> GemmChoice:
         "launches": cycle * table.core.launches.item(i),
     }
     held, seconds = table.footprints[tile], cycle * found.total
-    return GemmChoice(*tile, split, seconds, int(found.programs), held, terms, gpu.units)
+    split, programs = int(found.split), int(found.programs)
+    return GemmChoice(*tile, split, seconds, programs, held, terms, gpu.units)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[tuple[Tile, int]]:
     """Every tile and number of slices of K that `choose` considers."""
-    return _table(problem, gpu).rows
+    table = _table(problem, gpu)
+    return list(dict.fromkeys(zip(table.tiles, map(int, table.predict(problem, gpu).split))))
 
 
 class _Table:
     """The candidates for all problems like one, with what they cost whatever the sizes."""
 
-    def __init__(self, like: Problem, gpu: Gpu, most_slices: int) -> None:
+    def __init__(self, like: Problem, gpu: Gpu, may_split: bool) -> None:
         self.item, self.constants = ITEM_BYTES[like.dtype], constants_for(gpu)
-        every = dict.fromkeys(tiles(gpu, like.dtype, like.tf32))
-        usable = [tile for tile in every if _suits(tile, like, gpu)]
-        if like.common:  # only the deepest of each shape
-            usable = list({tile[:2]: tile for tile in usable}.values())
+        usable = [tile for tile in tiles(gpu, like.dtype, like.tf32) if _suits(tile, like, gpu)]
+        if like.common:  # only the deepest of each shape, with the most warps
+            usable = list({tile[:2]: tile for tile in sorted(usable)}.values())
         held = {x: footprint(gpu, like.dtype, x, like.a.vector, like.b.vector) for x in usable}
         # If nothing fits, the smallest tile still runs, by spilling.
         self.footprints = {tile: x for tile, x in held.items() if x.occupancy} or {
             usable[0]: held[usable[0]]._replace(occupancy=1)
         }
-        self.rows, entries = [], []
+        self.tiles, entries = [], []
         for tile, (_, _, occupancy) in self.footprints.items():
-            shape = shape_of(gpu, like, tile, self.constants)
-            whole = tile.descriptors or tile.num_stages == 1
-            for split in (1,) if whole else [x for x in SPLITS if x <= most_slices]:
-                self.rows.append((tile, split))
-                entries.append(shape._replace(split=split, occupancy=occupancy))
+            shape = shape_of(gpu, like, tile, self.constants)._replace(occupancy=occupancy)
+            ways = [(split, 0) for split in _SPLITS]
+            ways += [(2, fill) for fill in sorted({1, 2, occupancy, 2 * occupancy})]
+            if not may_split or tile.descriptors or tile.num_stages == 1:
+                ways = ways[:1]
+            self.tiles += [tile] * len(ways)
+            entries += [shape._replace(split=split, fill=fill) for split, fill in ways]
         self.shapes = Shapes(*np.array(entries, float).T.copy())
         self.core = core(self.shapes, self.constants)
         self.traffic = lru_cache(256)(self._traffic)
+
+    def predict(self, p: Problem, gpu: Gpu) -> Prediction:
+        sizes = Sizes(float(p.m), float(p.n), float(p.k), float(p.batch), p.fold or 1, self.item)
+        moves = self.traffic(0, p.a), self.traffic(1, p.b), self.traffic(2, p.c)
+        return predict(gpu, sizes, self.shapes, self.core, moves, self.constants)
 
     def _traffic(self, i: int, matrix: Matrix) -> Traffic:
         if i == 2:
@@ -143,6 +149,8 @@ class _Table:
 
 
 def _suits(tile: Tile, p: Problem, gpu: Gpu) -> bool:
+    if tile.block_m > 256 and not p.fold:
+        return False
     if tile.num_stages == 1:
         return not p.common and tile.block_k // 2 < max(p.k, 17) <= tile.block_k
     if p.common:
@@ -162,14 +170,13 @@ _TABLES: dict[Hashable, _Table] = {}
 
 def _table(p: Problem, gpu: Gpu) -> _Table:
     # A slice needs a few blocks of K, and large tiles in many waves need no slices.
-    slices = min(p.k / 32, 8 * gpu.units * 128 * 128 / (p.batch * p.m * p.n))
-    most_slices = 1 if slices < 2 else 8 if slices < 12 else SPLITS[-1]
-    a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
+    may_split = p.k > 64 and p.batch * p.m * p.n <= 4 * gpu.units * 128 * 128
+    a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(6)])
     loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
-    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, most_slices
+    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, may_split
     key += (p.k > 32, p.k > 64)
     if key not in _TABLES:
-        _TABLES[key] = _Table(p, gpu, most_slices)
+        _TABLES[key] = _Table(p, gpu, may_split)
     return _TABLES[key]
 
 

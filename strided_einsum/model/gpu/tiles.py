@@ -15,9 +15,6 @@ HALVES = ("float16", "bfloat16")
 SINGLES = ("float32", "complex64")
 GEMM_DTYPES = (*HALVES, *SINGLES, "float64", "complex128")
 
-#: Two blocks side by side. They spare the slow types much padding, and second readings of A.
-_UNEVEN_WIDTHS = (48, 80, 96)
-
 
 class Tile(NamedTuple):
     """A GEMM kernel's shape. `math` is `tl.dot`'s input precision, or "float64" to widen.
@@ -68,28 +65,39 @@ def uses_wgmma(gpu: Gpu, dtype: str, tile: Tile) -> bool:
 
 
 def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
-    """Tiles of every useful shape. The taller operand is always A, so few are wide."""
+    """Tiles of every useful shape."""
     how, item = method(gpu, dtype, tf32), ITEM_BYTES[dtype]
     on_matrix_units = arithmetic(gpu, dtype, how)[1]
-    shapes = list(itertools.product((16, 32, 64, 128, 256), repeat=2))
-    if on_matrix_units and dtype in ("float32", "float64") and how != "tf32":
-        shapes += itertools.product((64, 128), _UNEVEN_WIDTHS)
-    for m, n in shapes:
+    tuned = gpu.vendor == "nvidia" and on_matrix_units and "complex" not in dtype
+    for m, n in _shapes(gpu, dtype, how):
         warps = _warps(gpu, m, n, m * n * _sum_words(dtype, how), item)
         if "complex" in dtype and on_matrix_units:  # any more would repeat each other's rows
             warps = min(warps, m // 16)
-        if n > (2 * m if m >= 64 else m) or m > 8 * n or not warps:
-            continue
-        for k in _depths(gpu, dtype, m, n, on_matrix_units):
+        for k in _depths(gpu, dtype, m, n, on_matrix_units) if warps else ():
             tile = Tile(m, n, k, warps, _stages(gpu, m, n, k, item), how)
             yield tile
-            if gpu.vendor == "nvidia" and on_matrix_units and min(m, n) >= 32 and k * item <= 128:
-                yield tile._replace(block_k=max(32, k), num_stages=1)
+            if tuned and _is_double(dtype, how) and (m, k) == (64, 16) and n in (48, 64):
+                yield tile._replace(num_warps=2)  # whose warps share fewer fragments
+            if tuned and min(m, n) >= 32 and k in (shallowest(dtype), 128 // item):
+                if k >= 32 or item == 8:
+                    yield tile._replace(block_k=max(32, k), num_stages=1)
             if gpu.vendor == "intel" and on_matrix_units and k <= 64:
                 yield tile._replace(descriptors=True)
             if gpu.hopper and item == 2 and k == 64 and min(m, n) >= 128:
                 stages = 3 if m * n > 16384 else 4
                 yield tile._replace(num_stages=stages, descriptors=True, persistent=True)
+
+
+def _shapes(gpu: Gpu, dtype: str, how: str) -> list[tuple[int, int]]:
+    """The taller operand is always A, so few tiles are wide."""
+    sides = itertools.product((16, 32, 64, 128, 256), repeat=2)
+    shapes = [(m, n) for m, n in sides if m <= 8 * n and n <= (2 * m if m >= 64 else m)]
+    if dtype in ("float32", "float64") and how != "tf32" and arithmetic(gpu, dtype, how)[1]:
+        # Two blocks side by side spare the slow types much padding, and second readings of A.
+        shapes += [(64, 48), (64, 80), (64, 96), (128, 48)]
+    if gpu.hopper and dtype in HALVES:  # for a fold, which shares the rows between two runs
+        shapes.append((512, 32))
+    return shapes
 
 
 def shallowest(dtype: str) -> int:
@@ -107,7 +115,7 @@ def _depths(gpu: Gpu, dtype: str, m: int, n: int, on_matrix_units: bool) -> list
         return [16, 32, 64, 128, 256, 512][dtype in HALVES and gpu.arch == "gfx950" :]
     if dtype in HALVES:
         return [64] if gpu.hopper and m * n > 16384 else [32, 64, 128][: 2 + (m + n <= 96)]
-    return [16, 32, 64][: 1 + (m + n <= 96) + (m + n <= 48)]
+    return [16, 32, 64][: 1 + (m + n <= (192 if dtype == "float32" else 96)) + (m + n <= 48)]
 
 
 def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:
@@ -115,10 +123,8 @@ def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:
     if gpu.vendor == "intel":
         return max(4, words // 2048) if words <= 65536 else 0
     warps = max(
-        2 if m * n <= 512 else 8 if m == 256 and item_bytes == 2 else 4, words // 128 // gpu.wave
+        2 if m * n <= 512 else 8 if m >= 256 and item_bytes == 2 else 4, words // 128 // gpu.wave
     )
-    if n in _UNEVEN_WIDTHS and words > 128 * gpu.wave * 4:
-        return 8
     # Only half precision is so fast that it gains from a tile that fills a whole unit.
     return warps if warps <= (8 if item_bytes == 2 or gpu.vendor == "amd" else 4) else 0
 
@@ -127,7 +133,8 @@ def _stages(gpu: Gpu, m: int, n: int, k: int, item_bytes: int) -> int:
     if gpu.vendor != "nvidia":
         return 2 if gpu.vendor == "amd" else 3
     shallow = k == (32 if item_bytes == 2 else 16) and m * n < 16384
-    return 3 if shallow or (m + n) * k * item_bytes >= 32768 else 4
+    large = (m + n) * k * item_bytes >= (14336 if item_bytes == 4 and k > 16 else 32768)
+    return 3 if shallow or large else 4
 
 
 def _is_double(dtype: str, how: str) -> bool:

@@ -11,8 +11,8 @@ from .costs import Core, Shapes, Traffic, Values, norm
 from .hardware import Gpu
 from .loops import SECTOR_BYTES
 
-#: Row tiles that programs sweep together across the columns.
-GROUP_ROWS = 8
+#: Rows of tiles that the kernel sweeps together across the columns.
+_BAND_ROWS = 8
 
 
 class Sizes(NamedTuple):
@@ -25,6 +25,7 @@ class Sizes(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    split: Values
     programs: Values
     per_unit: Values  # programs on the busiest unit
     blocks: Values  # of K, in a program
@@ -41,12 +42,18 @@ def predict(
 ) -> Prediction:
     """The time of each candidate. `moves` has the traffic of A, B and C."""
     (m, n, k, batch, fold, item), (a, b, out) = sizes, moves
-    exact_m, exact_n, exact_k = m / s.m, n / s.n, k / core.depth
-    tiles_m, tiles_n, blocks = np.ceil(exact_m), np.ceil(exact_n), np.ceil(exact_k)
+    exact_m, exact_n, exact_k = m / s.m, n / s.n, k / s.k
+    tiles_m, tiles_n = np.ceil(exact_m), np.ceil(exact_n)
     if _anywhere(fold > 1):
         tiles_m = np.ceil(fold / s.fold) * np.ceil(exact_m * s.fold / fold)
-    programs = tiles_m * tiles_n * (batch * s.split)
-    per_unit = np.ceil(programs / gpu.units)  # the last wave takes its time however empty it is
+    tiles = tiles_m * tiles_n * batch
+    split = slices_of_k(gpu, s, tiles, exact_k)
+    programs, exact_k = tiles * split, exact_k / split
+    blocks = np.ceil(exact_k)
+    # The last wave takes its time however empty it is, and crowds onto the units that end first.
+    per_unit = np.ceil(programs / gpu.units)
+    waves = np.ceil(per_unit / s.occupancy)
+    per_unit += (waves * s.occupancy - per_unit) * (waves > 1) * min(1, c.clump)
 
     # Loads and stores past an edge are masked, and move nothing. A small B that every unit reads
     # lies in few of L2's slices, which then have to serve them all.
@@ -61,7 +68,7 @@ def predict(
     missed = _clip(size_bytes / (c.cache * gpu.l2_bytes) - 1)
     wait = c.latency + c.far_latency * missed / tiles_n
     alone = blocks * np.maximum(core.serial, wait / s.prefetched) + writing + core.ends
-    latency = np.ceil(per_unit / s.occupancy) * np.maximum(alone - work, 1)
+    latency = waves * np.maximum(alone - work, 1)
     together, busy = np.minimum(per_unit, s.occupancy), per_unit * work
     own = busy / together
     units = own + norm(busy - own, latency, core.crowd)
@@ -77,9 +84,15 @@ def predict(
         units = norm(memory, units, core.bound)
 
     sectors = batch * m * n * (item + 2 * (item == 2)) / SECTOR_BYTES
-    slices = core.slices * (c.add_sector * sectors / gpu.units)
+    slices = core.sliced * split * (c.add_slice + c.add_sector * sectors / gpu.units)
     total = units + slices + core.launches
-    return Prediction(programs, per_unit, blocks, cache, writing, latency, memory, slices, total)
+    parts = cache, writing, latency, memory, slices
+    return Prediction(split, programs, per_unit, blocks, *parts, total)
+
+
+def slices_of_k(gpu: Gpu, s: Shapes, tiles: Values, blocks: Values) -> Values:
+    """Each candidate's slices: as many as fill the card in whole waves, with two blocks each."""
+    return np.maximum(s.split, np.floor(np.minimum(s.fill * gpu.units / tiles, blocks / 2)))
 
 
 def _readings(
@@ -101,7 +114,7 @@ def _readings(
     if not _anywhere(lost):
         return 1, 1
     patch = together * (gpu.units / gpu.dies)
-    rows = np.minimum(tiles_m, np.maximum(GROUP_ROWS, patch / tiles_n))
+    rows = np.minimum(tiles_m, np.maximum(_BAND_ROWS, patch / tiles_n))
     patches_across = np.maximum(tiles_n * rows / patch - 1, 0)
     return 1 + lost * patches_across * (rows * s.m > kept), 1 + lost * (tiles_m / rows - 1)
 

@@ -95,8 +95,6 @@ def _shapes(gpu: Gpu, dtype: str, how: str) -> list[tuple[int, int]]:
     if dtype in ("float32", "float64") and how != "tf32" and arithmetic(gpu, dtype, how)[1]:
         # Two blocks side by side spare the slow types much padding, and second readings of A.
         shapes += [(64, 48), (64, 80), (64, 96), (128, 48)]
-    if gpu.hopper and dtype in HALVES:  # for a fold, which shares the rows between two runs
-        shapes.append((512, 32))
     return shapes
 
 
@@ -123,7 +121,7 @@ def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:
     if gpu.vendor == "intel":
         return max(4, words // 2048) if words <= 65536 else 0
     warps = max(
-        2 if m * n <= 512 else 8 if m >= 256 and item_bytes == 2 else 4, words // 128 // gpu.wave
+        2 if m * n <= 512 else 8 if m == 256 and item_bytes == 2 else 4, words // 128 // gpu.wave
     )
     # Only half precision is so fast that it gains from a tile that fills a whole unit.
     return warps if warps <= (8 if item_bytes == 2 or gpu.vendor == "amd" else 4) else 0

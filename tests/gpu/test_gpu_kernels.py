@@ -42,7 +42,7 @@ def force(monkeypatch):
 @pytest.fixture(autouse=True)
 def few_steps_are_tiny(monkeypatch):
     """Steps of the tests' sizes would otherwise all go to the one kernel for tiny steps."""
-    monkeypatch.setattr("strided_einsum.backends.gpu.loops.TINY_POINTS", 256)
+    monkeypatch.setattr("strided_einsum.backends.gpu.direct.TINY_POINTS", 256)
 
 
 def uncopied(arrangement):

@@ -63,8 +63,8 @@ def force_gemms(patch, rng):
 def force_route(patch, rng):
     backend = "strided_einsum.backends.gpu"
     for name, choices in {
-        "loops.TINY_POINTS": [0, 0, 0, 256, 1 << 15],
-        "loops._LARGE_POINTS": [4, 4, 1 << 19],
+        "direct.TINY_POINTS": [0, 0, 0, 256, 1 << 15],
+        "direct._LARGE_POINTS": [4, 4, 1 << 19],
         "loops._LONGEST_DIRECT_SUM": [8, 4096],
         "groups.SHORT_LIST": [0, 1 << 15],
         "groups._LONGEST_LIST": [4096, 1 << 18],

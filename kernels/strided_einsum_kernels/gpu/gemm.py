@@ -215,7 +215,7 @@ def _rows(plan, record, tile_m, TENSOR: tl.constexpr, S: tl.constexpr):
         rest_lanes = lanes // S.fold if TENSOR == A else lanes % REST
         x, has_x = _side(plan, record, fold * S.fold, fold_lanes, TENSOR, FOLD, S)
         y, has_y = _side(plan, record, rest * REST, rest_lanes, TENSOR, M, S)
-        RUN: tl.constexpr = S.tensors[TENSOR].vector
+        RUN: tl.constexpr = 1 if S.tensors[TENSOR].fast == N else S.tensors[TENSOR].vector
         # The compiler loses sight of the runs in these divisions.
         rows = tl.max_contiguous(tl.multiple_of(x + y, RUN), RUN)
         return rows, tl.max_constancy(has_x & has_y, RUN)

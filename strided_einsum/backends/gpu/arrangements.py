@@ -15,7 +15,6 @@ from ...model.gpu.loops import (
     copy_seconds,
     leading,
     runs,
-    touched,
 )
 from ...model.gpu.problem import LONGEST_RUN, Matrix, Problem, rounded_run
 from ...planning.axes import Axis, extent, fuse
@@ -86,7 +85,9 @@ def arrangements(setting: Setting, groups: Groups) -> Iterator[Arrangement]:
     for copied in _SUBSETS:
         arrangement = arrange(setting, groups, copied)
         yield arrangement
-        along_rows = arrangement.fast[A] == arrangement.fast[C] == M
+        # C's run along N may be so short that the next rows must complete its sectors.
+        short = runs(arrangement.groups[N], C + 1)[0] * ITEM_BYTES[setting.dtype] < LINE_BYTES
+        along_rows = arrangement.fast[A] == M and (arrangement.fast[C] == M or short)
         if along_rows and len(arrangement.groups[M]) > 1 and not {A, C} & {*copied}:
             yield from _folded(setting, arrangement)
 
@@ -195,15 +196,29 @@ def _describe_matrix(setting: Setting, arrangement: Arrangement, i: int, common:
     whole = math.ceil(run / vector - 1e-6) * vector
     jumps = [axis[column] for axes in groups.values() for axis in axes if axis[column] >= whole]
     align = math.gcd(LINE_BYTES, *[jump * item for jump in jumps])
-    tile = [*leading(along, 32), *leading(groups[rows if fast == columns else columns], 32)]
-    used = math.prod([axis[0] for axis in tile if axis[column]]) * item / SECTOR_BYTES
-    waste = round(max(1.0, touched(tile, column, item, SECTOR_BYTES) / max(1.0, used)), 1)
+    waste = _waste(groups, i, item)
     gathered = i != C and not is_affine(groups[K], i)
     plain = vector * item == 16 and "complex" not in setting.dtype
     plain = plain and not (i == C and setting.accumulate and not copied)  # a descriptor overwrites
     plain = plain and bool(groups[rows] and groups[columns]) and _is_plain(arrangement, i)
     plain = plain and _fits_descriptor(setting, along, groups[rows + columns - fast], column)
     return Matrix(fast != columns, vector, rounded_run(whole), align, waste, gathered, plain)
+
+
+def _waste(groups: Groups, i: int, item: int) -> float:
+    """The bytes that memory moves for a matrix, over the bytes that are used.
+
+    Programs that run together share the pairs of sectors that they read. A sector that one tile
+    writes only in part is fetched first, whoever completes it.
+    """
+    side, depth, granule = (64, 1, SECTOR_BYTES) if i == C else (1024, 256, 2 * SECTOR_BYTES)
+    spans = {FOLD: side // 4, M: side // 4 if FOLD in groups else side, N: side, K: depth}
+    patch = [x for g, points in spans.items() for x in leading(groups.get(g, ()), points)]
+    patch = [axis for axis in patch if axis[i + 1]]
+    length, count = runs(patch, i + 1, granule // item)
+    jumps = [x[i + 1] * item for axes in groups.values() for x in axes if x[i + 1] >= length]
+    moved = count * (length * item + granule - math.gcd(granule, *jumps))
+    return round(max(1.0, moved / (math.prod([axis[0] for axis in patch]) * item)), 1)
 
 
 def _fits_descriptor(

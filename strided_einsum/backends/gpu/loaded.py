@@ -15,9 +15,10 @@ import torch
 from strided_einsum_kernels.gpu.build import WORDS, WRITE_WORDS
 
 from ...planning.axes import extent
+from .arrangements import SIDES
 from .binaries import binaries
 from .driver import Driver, Graph, Node
-from .groups import BATCH, K, M, N
+from .groups import BATCH
 from .schedule import Launch, Schedule
 from .streams import streams
 
@@ -42,7 +43,12 @@ class Loaded:
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
         self._schedule, self._streams = schedule, streams(device)
-        self._arena = schedule.arena_bytes and ((schedule.arena_bytes,), (1,), torch.uint8)
+        dtype = getattr(torch, schedule.dtype)
+        self._arena = schedule.arena_bytes and (
+            (schedule.arena_bytes // dtype.itemsize,),
+            (1,),
+            dtype,
+        )
         self._indirect = any(launch.variant.spec.indirect for launch in schedule.launches)
         variants = [x.variant for x in schedule.launches if x.variant.kernel != "vendor"]
         self._binaries = binaries(variants + [WRITE_WORDS] * self._indirect, device)
@@ -130,8 +136,7 @@ class Loaded:
 
     def _direct(self, launch: Launch) -> _Call:
         if launch.variant.kernel == "vendor":
-            dtype = getattr(torch, self._schedule.dtype)
-            return _vendor_call(launch, dtype, self._schedule.arena_slot)
+            return _vendor_call(launch)
         run, plan = self._binaries[launch.variant].launch, self._plan.data_ptr()
         programs, start, places = launch.programs, launch.start, launch.places
 
@@ -142,20 +147,23 @@ class Loaded:
         return call
 
 
-def _vendor_call(launch: Launch, dtype: torch.dtype, arena: int) -> _Call:
+def _vendor_call(launch: Launch) -> _Call:
     """A call of the vendor's GEMM, through torch, on views of the operands and the arena."""
-    (task,), places = launch.tasks, launch.places
+    (task,) = launch.tasks
     batch = [BATCH] if task.groups[BATCH] else []
     views = []
-    for i, sides in enumerate(((M, K), (K, N), (M, N))):
+    for i, (sides, (slot, offset_bytes)) in enumerate(zip(SIDES, launch.places)):
         groups = [task.groups[group] for group in (*batch, *sides)]
         strides = [axes[0][i + 1] if axes else 1 for axes in groups]
-        views.append(([extent(axes) for axes in groups], strides))
+        offset = offset_bytes // task.spec.source.size_bytes
+        views.append((slot, [extent(axes) for axes in groups], strides, offset))
     multiply, add = (torch.bmm, torch.baddbmm) if batch else (torch.mm, torch.addmm)
 
     def call(tensors: list[torch.Tensor], addresses: list[int], stream: int) -> None:
-        bases = [tensors[i][at:].view(dtype) if i == arena else tensors[i] for i, at in places]
-        a, b, c = [base.as_strided(shape, steps) for base, (shape, steps) in zip(bases, views)]
+        a, b, c = [
+            tensors[slot].as_strided(shape, strides, tensors[slot].storage_offset() + offset)
+            for slot, shape, strides, offset in views
+        ]
         if task.spec.accumulate:
             add(c, a, b, out=c)
         else:

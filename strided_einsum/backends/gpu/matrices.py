@@ -42,8 +42,8 @@ from .groups import (
     is_affine,
     widest_vector,
 )
-from .loops import add_slices, band_scalars, plan_loops, slice_scalars
-from .tasks import Nest, Setting, Task, total_seconds
+from .loops import add_slices, plan_loops
+from .tasks import Nest, Setting, Task, band_scalars, slice_scalars, total_seconds
 
 #: What a call of the vendor's GEMM through torch costs beyond one of our launches.
 _VENDOR_CALL_SECONDS = 18e-6

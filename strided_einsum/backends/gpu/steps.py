@@ -15,8 +15,9 @@ from ...planning.axes import extent
 from ...planning.lowering import Reader, lower
 from ...program import Program, Step, View
 from .arrangements import as_matrices
+from .direct import TINY_INPUTS, TINY_POINTS
 from .groups import BATCH, K, M, N
-from .loops import TINY_INPUTS, TINY_POINTS, plan_loops
+from .loops import plan_loops
 from .matrices import plan_gemm
 from .tasks import Nest, Setting, Task, total_seconds
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -59,10 +59,14 @@ class CudaStreams(Streams):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.driver, self._side = driver(), None
+        self.driver = driver()
         # This follows `set_float32_matmul_precision`, and does not raise where a program has used
         # the per-backend setting. It is what `torch.backends.cuda.matmul.fp32_precision` reads.
         self._precision = partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+
+    @cached_property
+    def _side(self) -> torch.cuda.Stream:
+        return torch.cuda.ExternalStream(self.driver.new_stream(), self._index)
 
     def allows_tf32(self) -> bool:
         return bool(self._precision() == "tf32")
@@ -74,11 +78,8 @@ class CudaStreams(Streams):
 
     def _upload_aside(self, array: NDArray[Any]) -> torch.Tensor:
         torch.cuda.set_device(self._index)
-        with self.driver.beside_captures():
-            side = self._side or torch.cuda.ExternalStream(self.driver.new_stream(), self._index)
-            self._side = side
-            with torch.cuda.stream(side):
-                return super().upload(array)
+        with self.driver.beside_captures(), torch.cuda.stream(self._side):
+            return super().upload(array)
 
 
 class InterpreterStreams(Streams):

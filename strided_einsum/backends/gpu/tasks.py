@@ -9,13 +9,16 @@ from functools import cached_property
 from typing import Any
 
 from strided_einsum_kernels.gpu import plan
-from strided_einsum_kernels.gpu.specs import Spec
+from strided_einsum_kernels.gpu.specs import Access, Spec
 
 from ...job import ITEM_BYTES
 from ...model.gpu.hardware import Gpu
 from ...model.gpu.loops import LINE_BYTES, leading, touched
-from ...planning.axes import Axis
-from .groups import Groups
+from ...planning.axes import Axis, extent
+from .groups import Groups, access, general_mode, widest_vector
+
+#: The lanes of a program without matrix instructions.
+LANES = 128
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,28 @@ class Setting:
         """Whether a step is so short that it uses a general kernel, which others share."""
         return seconds < (12e-6 if self.many_steps else 6e-6 if self.gemm == "auto" else 0)
 
+    def warps(self, lanes: int) -> tuple[tuple[str, int]]:
+        return (("num_warps", lanes // max(32, self.gpu.wave)),)
+
+    def accesses(
+        self,
+        nest: Nest,
+        groups: Groups,
+        fast: Sequence[int],
+        common: bool,
+        tables: Sequence[int] = (),
+    ) -> tuple[Access, ...]:
+        """How `direct` or `reduce` finds each tensor. Groups in `tables` get no stride."""
+        modes = {group: general_mode(groups, group) for group in (groups if common else tables)}
+        accesses = []
+        for i, group in enumerate(fast):
+            is_target, vector = i == nest.inputs, 1
+            dtype = nest.target if is_target else nest.source
+            if self.aligned and not common:
+                vector = widest_vector(groups, i, group, dtype, is_target and nest.padded_row > 0)
+            accesses.append(access(groups, i, dtype, group, vector, modes, masked=is_target))
+        return tuple(accesses)
+
 
 @dataclass(frozen=True)
 class Nest:
@@ -63,6 +88,11 @@ class Nest:
     @property
     def inputs(self) -> int:
         return len(self.buffers) - 1
+
+    @property
+    def is_copy(self) -> bool:
+        moves = self.inputs == 1 and extent(self.summed) == 1
+        return moves and self.source == self.target and not self.accumulate
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -108,3 +138,15 @@ class Task:
 
 def total_seconds(tasks: Sequence[Task]) -> float:
     return sum([task.seconds for task in tasks])
+
+
+def slice_scalars(workers: int, splits: int, blocks: int, stride: int) -> dict[int, int]:
+    """The entries of a record that say how programs share a sum."""
+    fields = (plan.WORKERS, plan.SPLITS, plan.SLICE_BLOCKS, plan.SLICE_STRIDE)
+    return dict(zip([field.value for field in fields], (workers, splits, blocks, stride)))
+
+
+def band_scalars(down: int, across: int) -> dict[int, int]:
+    """The entries of a record that order `down` by `across` tiles."""
+    rows = plan.BAND_ROWS.value
+    return {plan.BAND.value: rows * across, plan.LAST_HEIGHT.value: down % rows or rows}

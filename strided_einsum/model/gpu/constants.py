@@ -11,53 +11,54 @@ class Constants(NamedTuple):
     """In cycles, unless they are ratios. Fitted on an H100 by `benches/gpu_fit.py`."""
 
     wgmma: float = 1.0  # cycles taken per cycle at the peak rate, by kind of instruction
-    mma: float = 6.39  # which only tiles too small to fill the matrix units use
-    double: float = 1.27
-    fragment: float = 0.444  # per 128 bytes that matrix instructions read from shared memory
-    wgmma_fragment: float = 0.209
-    conflict: float = 4.4  # times that, for 8-byte elements that do not run along K
-    widen: float = 3.1  # times that, for fragments that are widened to float64
-    load: float = 4.66  # per load instruction of a warp
-    staged_load: float = 4.92  # the same, through registers
-    gather: float = 1.75  # times those, when K is looked up
-    read_sector: float = 0.431
-    read_line: float = 0.872
-    read_partial: float = 0.96  # per sector that lanes read only in part
-    hot: float = 10.6  # more, for reading a B so small that all units ask for the same lines
-    hot_bytes: float = 781.0  # the size at which that has halved
-    write_sector: float = 0.414
-    write_line: float = 0.0974
-    write_partial: float = 0.598  # per sector that is written only in part
-    store: float = 2.63  # per store instruction of a warp
-    exchange: float = 3.41  # per 128 bytes of results passed between lanes
-    start: float = 24.8  # per warp of a program
-    program: float = 2.52  # per program
-    fill: float = 1.41  # the share of its loads that filling the pipeline costs
-    barrier: float = 144.0  # per block of K
-    solo: float = 1.17  # how much of a block's other work a lone program cannot hide
-    latency: float = 574.0  # of a load from L2
-    far_latency: float = 1310.0  # more, from memory
-    ends: float = 219.0  # from a program's start to its first block, and its last to its end
-    persistent_write: float = 1.41  # times the cost of writing, which holds up the next tile
-    describe: float = 7550.0  # making the descriptors
-    blend: float = 3.44  # the norm in which a unit's resources add up
-    crowd: float = 1.58  # the norm in which throughput and latency add up
-    wgmma_barrier: float = 93.5  # those four for `wgmma`, which runs beside its warps
-    wgmma_solo: float = 1.71
-    wgmma_blend: float = 8.68
-    wgmma_crowd: float = 1.24
-    clump: float = 0.4  # the share of its free places that the busiest unit gets in a last wave
-    bound: float = 2.89  # the norm in which the units' time and memory's add up
-    lone_bound: float = 2.02  # how much lower it is for programs that have a unit to themselves
+    mma: float = 5.96  # which only tiles too small to fill the matrix units use
+    double: float = 1.26
+    fragment: float = 0.857  # per 128 bytes that matrix instructions read from shared memory
+    wgmma_fragment: float = 1.17
+    conflict: float = 2.33  # times that, for 8-byte elements that do not run along K
+    widen: float = 2.13  # times that, for fragments that are widened to float64
+    load: float = 5.5  # per load instruction of a warp
+    staged_load: float = 5.01  # the same, through registers
+    gather: float = 1.63  # times those, when K is looked up
+    read_sector: float = 0.483
+    read_line: float = 0.888
+    read_partial: float = 0.909  # per sector that lanes read only in part
+    hot: float = 11.2  # more, for reading a B so small that all units ask for the same lines
+    hot_bytes: float = 492.0  # the size at which that has halved
+    write_sector: float = 0.243
+    write_line: float = 0.0901
+    write_partial: float = 1.71  # per sector that is written only in part
+    store: float = 2.54  # per store instruction of a warp
+    exchange: float = 3.88  # per 128 bytes of results passed between lanes
+    start: float = 16.0  # per warp of a program
+    program: float = 2.38  # per program
+    fill: float = 1.58  # the share of its loads that filling the pipeline costs
+    barrier: float = 190.0  # per block of K
+    solo: float = 0.979  # how much of a block's other work a lone program cannot hide
+    latency: float = 641.0  # of a load from L2
+    far_latency: float = 705.0  # more, from memory
+    ends: float = 114.0  # from a program's start to its first block, and its last to its end
+    persistent_write: float = 1.25  # times the cost of writing, which holds up the next tile
+    describe: float = 10500.0  # making the descriptors
+    blend: float = 6.7  # the norm in which a unit's resources add up
+    crowd: float = 1.44  # the norm in which throughput and latency add up
+    wgmma_barrier: float = 70.7  # those four for `wgmma`, which runs beside its warps
+    wgmma_solo: float = 0.973
+    wgmma_blend: float = 3.23
+    wgmma_crowd: float = 2.93
+    bound: float = 4.2  # the norm in which the units' time and memory's add up
+    lone_bound: float = 4.12  # how much lower it is for programs that have a unit to themselves
     memory: float = 1.0  # time taken per time at the peak bandwidth
-    read_burst: float = 25.4  # bytes that a run costs memory beyond its own
-    write_burst: float = 37.1
-    reread: float = 0.0733  # the share of what L2 cannot keep that does come from memory again
-    cache: float = 0.334  # the share of L2 that keeps a GEMM's matrices between calls
-    launch: float = 3870.0
-    add_launch: float = 2650.0  # of the kernel that adds the slices
-    add_sector: float = 2.25
-    add_slice: float = 15.8
+    read_burst: float = 23.0  # bytes that a run costs memory beyond its own
+    write_burst: float = 13.8
+    read_waste: float = 0.301  # times a byte that is used, for one that only shares its sector
+    write_waste: float = 2.54
+    reread: float = 0.0528  # the share of what L2 cannot keep that does come from memory again
+    cache: float = 0.338  # the share of L2 that keeps a GEMM's matrices between calls
+    launch: float = 3410.0
+    add_launch: float = 2450.0  # of the kernel that adds the slices
+    add_sector: float = 3.18
+    add_slice: float = 34.3
 
 
 CONSTANTS = Constants()
@@ -68,6 +69,9 @@ _UNTIMED = CONSTANTS._replace(blend=2, crowd=1.3, barrier=2 * CONSTANTS.barrier,
 
 #: Cycles taken per cycle at the peak rate, where no timings have been fitted.
 MATRIX_UNITS, VECTOR_UNITS = 1.15, 1.5
+
+#: The least time per time at the peak rate of `wgmma`, which draws more power than a card has.
+THROTTLED = 1.4
 
 #: The bandwidth of a cache behind L2, over that of memory.
 LAST_LEVEL_SPEED = 1.5

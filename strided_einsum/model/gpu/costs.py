@@ -151,7 +151,9 @@ def reading(s: Shapes, matrix: Matrix, is_a: bool, item: Values, c: Constants) -
     partial = partial * (matrix.vector * item == 16) * (1 - s.described)
     cycles = c.read_sector * sectors + c.read_line * lines + c.read_partial * partial
     burst = np.minimum(c.read_burst / row, 0.5)
-    return Traffic(cycles * elements * item / row, item * (matrix.waste + burst))
+    return Traffic(
+        cycles * elements * item / row, item * (1 + c.read_waste * (matrix.waste - 1) + burst)
+    )
 
 
 def writing(s: Shapes, matrix: Matrix, item: Values, c: Constants) -> Traffic:
@@ -166,5 +168,7 @@ def writing(s: Shapes, matrix: Matrix, item: Values, c: Constants) -> Traffic:
     times = np.where(s.persistent, c.persistent_write, 1)
     burst = np.minimum(c.write_burst / row, 0.5)
     return Traffic(
-        times * cycles * s.m * s.n * size / row, item * (matrix.waste + burst), times * fixed
+        times * cycles * s.m * s.n * size / row,
+        item * (1 + c.write_waste * (matrix.waste - 1) + burst),
+        times * fixed,
     )

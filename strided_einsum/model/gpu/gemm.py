@@ -171,8 +171,8 @@ def _table(p: Problem, gpu: Gpu) -> _Table:
     may_split = p.k > 64 and p.batch * p.m * p.n <= 4 * gpu.units * 128 * 128
     a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
     loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
-    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, may_split
-    key += (p.k > 32, p.k > 64)
+    depth = p.k > 32, p.k > 64, may_split
+    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, depth
     if key not in _TABLES:
         _TABLES[key] = _Table(p, gpu, may_split)
     return _TABLES[key]

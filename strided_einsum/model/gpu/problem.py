@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
     vector: int = 1  # elements that one lane can move at once
     run: int = LONGEST_RUN  # elements that lie side by side in that direction
     align_bytes: int = LINE_BYTES  # what the start of every run is a multiple of
-    waste: float = 1.0  # bytes of the sectors that a tile touches, over the bytes that it uses
+    waste: float = 1.0  # bytes that memory moves for it, over the bytes that are used
     gathered: bool = False  # K has no single stride
     plain: bool = False  # it has one aligned pitch, which a tensor descriptor can express
 

@@ -195,6 +195,9 @@ def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -
             total += 4.2 * loads * (tile.num_stages > 1)
         else:
             staged += loads * (1.7 + max(1, item * vector / 4))
+    if tile.num_stages == 1:  # the block passes through registers, most of it before the sums exist
+        total += max(0, (tile.block_m + tile.block_n) * tile.block_k * item / (4 * lanes) - 32)
+        staged /= 2
     if gpu.vendor == "nvidia":  # near its limit ptxas recomputes addresses rather than keeping them
         total = min(total, 200 + 0.55 * (total - 200))
     return int(total + staged)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .constants import LAST_LEVEL_SPEED, Constants
+from .constants import LAST_LEVEL_SPEED, THROTTLED, Constants
 from .costs import Core, Shapes, Traffic, Values, norm
 from .hardware import Gpu
 from .loops import SECTOR_BYTES
@@ -50,10 +50,7 @@ def predict(
     split = slices_of_k(gpu, s, tiles, exact_k)
     programs, exact_k = tiles * split, exact_k / split
     blocks = np.ceil(exact_k)
-    # The last wave takes its time however empty it is, and crowds onto the units that end first.
-    per_unit = np.ceil(programs / gpu.units)
-    waves = np.ceil(per_unit / s.occupancy)
-    per_unit += (waves * s.occupancy - per_unit) * (waves > 1) * min(1, c.clump)
+    per_unit = np.ceil(programs / gpu.units)  # the last wave takes its time however empty it is
 
     # Loads and stores past an edge are masked, and move nothing. A small B that every unit reads
     # lies in few of L2's slices, which then have to serve them all.
@@ -68,10 +65,12 @@ def predict(
     missed = _clip(size_bytes / (c.cache * gpu.l2_bytes) - 1)
     wait = c.latency + c.far_latency * missed / tiles_n
     alone = blocks * np.maximum(core.serial, wait / s.prefetched) + writing + core.ends
-    latency = waves * np.maximum(alone - work, 1)
+    latency = np.ceil(per_unit / s.occupancy) * np.maximum(alone - work, 1)
     together, busy = np.minimum(per_unit, s.occupancy), per_unit * work
     own = busy / together
     units = own + norm(busy - own, latency, core.crowd)
+
+    units = np.maximum(units, per_unit * blocks * s.maths * s.wgmma * THROTTLED)
 
     memory: Values = 0 * units
     if _anywhere(missed):

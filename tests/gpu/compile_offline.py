@@ -31,6 +31,9 @@ JOBS = {
     "folded": ("aced,eb->dcba", dict(a=96, b=24, c=84, d=96, e=84), "float16"),
     "gathered": ("akbl,kjl->jba", dict(a=96, b=200, j=128, k=24, l=32), "float16"),
     "permutation": ("abcd->dbca", dict(a=91, b=85, c=77, d=99), "float32"),
+    "uneven width": ("ik,kj->ij", dict(i=400_000, j=48, k=512), "float64"),
+    "one block": ("ik,jk->ij", dict(i=8192, j=8192, k=24), "float16"),
+    "padded rows": ("kai,kj->iaj", dict(a=25, i=411, j=2001, k=3001), "float16"),
     "reduction": ("ik,k->i", dict(i=40, k=1 << 20), "int32"),
     "network": ("ab,bc,cd,de,ef,fg->ag", dict(a=3, b=3, c=3, d=900, e=40, f=300, g=9), "float32"),
     "wide offsets": ("ik,kj->ij", dict(i=65536, j=32768, k=1024), "float16"),
@@ -91,15 +94,13 @@ def main(card):
     for name, (equation, sizes, dtype) in JOBS.items():
         if gpu.vendor == "intel" and dtype in ("float64", "complex128"):
             continue  # which this version cannot multiply
-        if name == "wide offsets" and gpu.vendor != "nvidia":
-            continue  # it is there for descriptors; on AMD its 64-bit offsets spill
         for variant in dict.fromkeys(x.variant for x in launches(gpu, equation, sizes, dtype)):
             spec, kernel = variant.spec, compile_variant(variant, target)
             row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}
             row |= facts(kernel) | {"shared": kernel.metadata.shared}
             if variant.kernel == "gemm":
                 options, (a, b, _) = dict(variant.options), spec.tensors
-                sizes = spec.block_m, spec.block_n, spec.block_k
+                sizes = spec.block_m, spec.block_n + spec.extra_n, spec.block_k
                 shape = options["num_warps"], options["num_stages"], spec.math
                 tile = Tile(*sizes, *shape, a.described, spec.persistent)
                 row["tile"] = tile

@@ -168,6 +168,39 @@ def test_permutation_copy(rng, shape, dtype):
         assert host(out).tobytes() == host(source).transpose(order).tobytes()
 
 
+@cases("dtype", ["uint8", "float16", "float64"])
+@cases("shape", [(131, 19), (67, 3, 37)])
+def test_copy_writes_straddling_rows_by_sectors(rng, shape, dtype):
+    equation = "abc"[: len(shape)] + "->" + "cba"[-len(shape) :]
+    (task,) = check(equation, [tensor(rng, shape, dtype)], gemm="triton")
+    assert task.spec.sector == 32 // ITEM_BYTES[dtype]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter multiplies the padding too
+def test_copy_writes_vectors_into_padding(rng, force):
+    force(arrangement=lambda x: [copy.matrix for copy in x.copies] == [0])
+    operands = tensors(rng, "ik,kj", dict(i=51, j=20, k=19), "float16")
+    copy, _ = check("ik,kj->ij", operands, gemm="triton")
+    assert [x.vector for x in copy.spec.tensors] == [1, 8]
+
+
+@cases("block_n, num_stages", [(48, 3), (96, 3), (80, 1)])
+@cases("equation", ["aci,ij->cja", "aic,ji->acj"])
+def test_uneven_widths_and_single_blocks(rng, force, equation, block_n, num_stages):
+    force(arrangement=uncopied, block_m=64, block_n=block_n, block_k=32, num_stages=num_stages)
+    operands = tensors(rng, equation, dict(a=10, c=11, i=27, j=102))
+    (task,) = check(equation, operands, accumulate=True, gemm="triton")
+    assert task.spec.block_n + task.spec.extra_n == block_n and task.spec.loops == (num_stages > 1)
+
+
+@cases("dtype", ["float16", "float64"])
+def test_fold_for_short_runs_of_columns(rng, force, dtype):
+    force(arrangement=lambda x: matrices.FOLD in x.groups and not x.copies)
+    operands = tensors(rng, "akf,kih", dict(a=19, f=21, h=5, i=3, k=9), dtype)
+    (task,) = check("akf,kih->ifah", operands, gemm="triton")
+    assert task.spec.fold > 1
+
+
 def test_copy_keeps_signed_zeros_and_nan_bits():
     bits = torch.tensor([-(1 << 31), 0x7FC00123, 0x7F800001, 1], dtype=torch.int32, device=DEVICE)
     source, out = bits.view(torch.float32).view(2, 2), torch.empty(2, 2, device=DEVICE)

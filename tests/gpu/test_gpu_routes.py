@@ -53,7 +53,7 @@ def force_gemms(patch, rng):
 
     def any_arrangement(setting, groups):
         every = list(arrangements(setting, groups))
-        every = [x for x in every if folds < 0.5 and matrices.FOLD in x.groups] or every
+        every = [x for x in every if folds < 0.8 and matrices.FOLD in x.groups] or every
         return [every[0 if which_copies % 3 == 0 else which_copies // 3 % len(every)]]
 
     patch.setattr(matrices, "choose", any_choice)
@@ -114,7 +114,7 @@ class Poisoned:
 def draw_network(rng, own):
     """`rng` draws what shapes the kernels, and `own` the rest."""
     count = rng.integers(2, 8) if rng.random() < 0.85 else rng.integers(8, 14)
-    labels, operands = string.ascii_letters[:count], pick(rng, [1, 1, *[2] * 7, 3, 4, 6])
+    labels, operands = string.ascii_letters[:count], pick(rng, [1, 1, 1, *[2] * 7, 3, 4, 6])
     terms, output = [[] for _ in range(operands)], []
     for i, label in enumerate(labels):
         holders = rng.permutation(operands)[: pick(rng, [1, 1, 1, 2, 2, 3])]
@@ -124,8 +124,10 @@ def draw_network(rng, own):
         for holder in holders:
             terms[holder] += [label] * (1 + (count > 2 < i and rng.random() < 0.03))
         output += [label] * int(kept)
+    if operands == 1 and rng.random() < 0.5:  # a permutation copy
+        terms, output = [list(labels)], list(labels)
     *terms, output = ["".join(rng.permutation(term)) for term in (*terms, output)]
-    most = 4.3 if INTERPRETED else 7 if operands == 2 else 5.7
+    most = 4.3 if INTERPRETED else 7 if operands == 2 else 6
     work, shares = 10 ** own.uniform(most - 2, most), rng.dirichlet([pick(rng, [2, 50])] * count)
     sizes = {}
     for label, share, kind in zip(labels, shares, rng.choice([1, 2, 8], count) * (count < 8)):
@@ -185,9 +187,10 @@ def check_case(seed, patch):
     want = np.asarray(np.einsum(equation, *map(wide, operands)))
     options = {"engine": "compiled", "optimize": "greedy", "dtype": dtype}
     options["gemm"] = pick(rng, ["auto", "auto", "triton", "triton", "triton", "vendor"])
-    if rng.random() < 0.6:
+    copies = len(terms) == 1 and len(output) == len(terms[0])
+    if rng.random() < 0.6 or copies:
         options["out"] = out = draw_tensor(rng, own, poisoned, want.shape, dtype, writable=True)
-        if dtype != torch.bool and rng.random() < 0.6:
+        if dtype != torch.bool and rng.random() < (0.2 if copies else 0.6):
             options |= {"alpha": pick(rng, [1, 1, 3]), "beta": pick(rng, [1, 1, 2])}
             want = np.asarray(options["alpha"] * want + options["beta"] * wide(out))
         if output in terms and own.random() < 0.5:

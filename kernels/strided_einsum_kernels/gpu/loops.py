@@ -150,6 +150,8 @@ def _place(plan, record, buffers, batch, first_m, first_n, TENSOR: tl.constexpr,
 def _pointers(pointer, rows, columns, TENSOR: tl.constexpr, S: tl.constexpr):
     if len(columns.shape) == 1:
         return advance(pointer, columns, S)
+    elif S.tensors[TENSOR].fast == M and S.tensors[TENSOR].modes[M] == "none":
+        return advance(pointer, rows, S)  # one column, which takes any layout
     elif S.tensors[TENSOR].fast == M:
         return tile_of(pointer, columns, rows, TENSOR, 1, S)
     else:

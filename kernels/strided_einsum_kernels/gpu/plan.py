@@ -100,7 +100,7 @@ def divide(number, divisor, S: tl.constexpr):
     if S.index == tl.int64:
         quotient = number // tl.load(divisor)
     else:
-        product = number.to(tl.uint32).to(tl.uint64) * tl.load(divisor + 1).to(tl.uint32)
+        product = tl.cast(number, tl.uint32).to(tl.uint64) * tl.load(divisor + 1).to(tl.uint32)
         quotient = (product >> tl.load(divisor + 2).to(tl.uint32)).to(tl.int32)
     return quotient, number - quotient * tl.load(divisor)
 
@@ -200,11 +200,13 @@ def find_matrix(plan, record, buffers, batch, TENSOR: tl.constexpr, S: tl.conste
 def tile_of(pointer, along, across, TENSOR: tl.constexpr, AXIS: tl.constexpr, S: tl.constexpr):
     """A tile's pointers, with lanes along `AXIS`, which belongs to the tensor's fast group.
 
-    A lane has few offsets `along` that axis, so they are added first. Triton lays lanes along the
-    axis that it knows to be contiguous, and versions differ where it knows none. A claimed run of
-    two settles that, and with no known alignment it widens no access.
+    Triton lays lanes along the axis that it knows to be contiguous, and versions differ where it
+    knows none. A claimed run of two settles that, and with no known alignment it widens no access.
     """
-    pointers = advance(pointer, along, S) + across * S.source.words
+    if S.tensors[TENSOR].is_widest:  # few addresses, which take the fewest registers this way
+        pointers = pointer + (along + across) * S.source.words
+    else:  # a lane has few offsets `along`, and adding those first takes the fewest instructions
+        pointers = advance(pointer, along, S) + across * S.source.words
     if S.tensors[TENSOR].vector == 1:
         pointers = tl.max_contiguous(pointers, [2 - AXIS, 1 + AXIS])
     return pointers

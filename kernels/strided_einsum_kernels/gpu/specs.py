@@ -60,6 +60,11 @@ class Access:
     masked: bool = False  # lanes past an edge are masked, rather than sent to the last element
     described: bool = False  # moved through a tensor descriptor rather than pointers
 
+    @property
+    def is_widest(self) -> bool:
+        """Whether a lane moves 16 bytes at once."""
+        return self.vector * self.element.size_bytes == 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:

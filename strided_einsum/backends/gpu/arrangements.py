@@ -86,7 +86,8 @@ def arrangements(setting: Setting, groups: Groups) -> Iterator[Arrangement]:
         arrangement = arrange(setting, groups, copied)
         yield arrangement
         # C's run along N may be so short that the next rows must complete its sectors.
-        short = runs(arrangement.groups[N], C + 1)[0] * ITEM_BYTES[setting.dtype] < LINE_BYTES
+        run = runs(arrangement.groups[N], C + 1)[0]
+        short = run % 2 == 1 and run * ITEM_BYTES[setting.dtype] < LINE_BYTES
         along_rows = arrangement.fast[A] == M and (arrangement.fast[C] == M or short)
         if along_rows and len(arrangement.groups[M]) > 1 and not {A, C} & {*copied}:
             yield from _folded(setting, arrangement)

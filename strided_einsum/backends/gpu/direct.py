@@ -106,13 +106,15 @@ def _results_per_lane(nest: Nest) -> int:
 
 
 def _transposing_tile(nest: Nest, groups: Groups) -> tuple[int, int]:
-    item, area = ITEM_BYTES[nest.source], 2048
+    item, area, height = ITEM_BYTES[nest.source], 2048, 32
     if item > 8 or nest.inputs * extent(nest.summed) > 1:
         area = 1024
     elif groups[M][0][0] % 2 and extent(nest.kept) > 4 * _LARGE_POINTS:
         # Unaligned rows end in parts of sectors, which cost more to write than to read.
         area = 4096 if item == 8 or nest.padded_row else 8192
-    block_n = min(32, power_of_two(extent(groups[N])))
+    elif item <= 2 and extent(nest.kept) > 16 * _LARGE_POINTS:  # whole lines both ways
+        area, height = 8192, 64
+    block_n = min(height, power_of_two(extent(groups[N])))
     block_m = min(area // block_n, power_of_two(extent(groups[M])))
     return block_m, min(area // block_m, power_of_two(extent(groups[N])))
 

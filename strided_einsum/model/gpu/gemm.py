@@ -149,6 +149,8 @@ class _Table:
 
 
 def _suits(tile: Tile, p: Problem, gpu: Gpu) -> bool:
+    if tile.block_m * tile.block_n == 256 * 256 and _is_huge(p):  # 64-bit offsets would spill
+        return False
     if tile.num_stages == 1:
         return not p.common and tile.block_k // 2 < max(p.k, 17) <= tile.block_k
     if p.common:
@@ -156,6 +158,10 @@ def _suits(tile: Tile, p: Problem, gpu: Gpu) -> bool:
             p.dtype
         )
     return not tile.descriptors or _can_describe(p, gpu)
+
+
+def _is_huge(p: Problem) -> bool:
+    return p.batch * p.m * max(p.n, p.k) >= 1 << 30
 
 
 def _can_describe(p: Problem, gpu: Gpu) -> bool:
@@ -171,8 +177,8 @@ def _table(p: Problem, gpu: Gpu) -> _Table:
     may_split = p.k > 64 and p.batch * p.m * p.n <= 4 * gpu.units * 128 * 128
     a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
     loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
-    depth = p.k > 32, p.k > 64, may_split
-    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, depth
+    sizes = p.k > 32, p.k > 64, may_split, _is_huge(p)
+    key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, sizes
     if key not in _TABLES:
         _TABLES[key] = _Table(p, gpu, may_split)
     return _TABLES[key]

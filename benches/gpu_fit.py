@@ -82,7 +82,7 @@ class Sample:
         totals = np.bincount(self.case, weights)
         means = np.bincount(self.case, weights * errors) / totals
         within = (errors - means[self.case]) * np.sqrt(weights / totals[self.case] + 0.002)
-        return np.concatenate([within, 0.4 * means, 0.7 * np.sqrt(self._regrets(predicted) + 1e-3)])
+        return np.concatenate([within, 0.4 * means, 1.5 * np.sqrt(self._regrets(predicted) + 1e-3)])
 
     def _regrets(self, predicted: np.ndarray) -> np.ndarray:
         """For each case, the log time lost to a pick drawn among the near ties."""

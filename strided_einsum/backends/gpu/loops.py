@@ -36,7 +36,7 @@ def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
 
 
 def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
-    gpu, source, item = setting.gpu, nest.largest, ITEM_BYTES[nest.source]
+    gpu, source = setting.gpu, nest.largest
     groups: Groups = {M: fuse(nest.kept, source + 1), K: _sum_order(nest)}
     points, depth = extent(nest.kept), extent(nest.summed)
     fast = [
@@ -45,13 +45,7 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     ]
     # An input that is the same for all results takes the layout of the largest.
     fast = [g if nest.sizes[i] > depth else fast[source] for i, g in enumerate(fast)] + [M]
-    area = min(2048, 8192 // item)
-    if fast[source] == K:
-        block_k = next((b for b in (16, 64) if depth <= b), 256 if points >= 4 else area)
-        block_m = area // block_k
-    else:
-        block_m = next((b for b in (4, 16) if points <= b), 64)
-        block_k = area // block_m
+    block_m, block_k = _reduce_tile(nest, fast)
     workers, blocks = ceil_div(points, block_m), ceil_div(depth, block_k)
     # Enough programs to fill the card, and no lane adds so many terms that rounding builds up.
     filling = min(8 * gpu.units // workers, blocks // 2) if may_split and blocks > 8 else 1
@@ -62,7 +56,7 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
         K: [*leading(groups[K], block_k), *groups[M]],
     }
     lines = sum([nest.lines(lanes[fast[i]], i) + 0.5 for i in range(nest.inputs)])
-    requests = workers * blocks * area / 32 * lines
+    requests = workers * blocks * block_m * block_k / 32 * lines
     seconds = loop_seconds(
         gpu, REDUCE, nest.size_bytes, requests, workers * splits, len(fast), slice_blocks + 1
     )
@@ -83,6 +77,18 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     programs = workers * splits
     task = Task("reduce", spec, nest.buffers, groups, seconds, programs, sizes, scalars, options)
     return [task, *after]
+
+
+def _reduce_tile(nest: Nest, fast: Sequence[int]) -> tuple[int, int]:
+    """Results and terms taken at once: a run of the largest input, with few idle lanes."""
+    points, depth = extent(nest.kept), extent(nest.summed)
+    area = min(2048, 8192 // ITEM_BYTES[nest.source])
+    if fast[nest.largest] == K:
+        block_k = next((b for b in (16, 64) if depth <= b), 256 if points >= 4 else area)
+        return area // block_k, block_k
+    crossed = K in fast and depth > 32  # another input needs a run of terms
+    block_m = next((b for b in (4, 16, 32) if points <= b), 32 if crossed else 64)
+    return block_m, area // block_m
 
 
 def _sum_order(nest: Nest) -> list[Axis]:

@@ -149,6 +149,8 @@ class _Table:
 
 
 def _suits(tile: Tile, p: Problem, gpu: Gpu) -> bool:
+    if tile.block_m > 256 and not p.fold:
+        return False
     if tile.block_m * tile.block_n == 256 * 256 and _is_huge(p):  # 64-bit offsets would spill
         return False
     if tile.num_stages == 1:
@@ -175,7 +177,7 @@ _TABLES: dict[Hashable, _Table] = {}
 def _table(p: Problem, gpu: Gpu) -> _Table:
     # A slice needs a few blocks of K, and large tiles in many waves need no slices.
     may_split = p.k > 64 and p.batch * p.m * p.n <= 4 * gpu.units * 128 * 128
-    a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(5)])
+    a, b, folding = p.a, p.b, p.fold and tuple([fold_rows(16 << i, p) for i in range(6)])
     loads = a.transposed, a.vector, a.gathered, b.transposed, b.vector, b.gathered
     sizes = p.k > 32, p.k > 64, may_split, _is_huge(p)
     key = gpu, p.dtype, p.tf32, p.common, _can_describe(p, gpu), loads, folding, sizes

@@ -86,6 +86,8 @@ def tiles(gpu: Gpu, dtype: str, tf32: bool = False) -> Iterator[Tile]:
             if gpu.hopper and item == 2 and k == 64 and min(m, n) >= 128:
                 stages = 3 if m * n > 16384 else 4
                 yield tile._replace(num_stages=stages, descriptors=True, persistent=True)
+    if gpu.hopper and item == 2:  # for a fold, whose rows make a run of A and one of C
+        yield Tile(512, 32, 16, 8, 4)
 
 
 def _shapes(gpu: Gpu, dtype: str, how: str) -> list[tuple[int, int]]:

@@ -7,6 +7,8 @@ overlap A or B.
 When A and C run fastest along different axes of `m`, A's axes form the FOLD group. A tile then
 spans `fold` indices of that group and `block_m // fold` of the others, is read with the first
 innermost, and is transposed on chip to be written with the second innermost.
+
+Triton's blocks are powers of two, so a tile of 48, 80 or 96 columns is two blocks that share A.
 """
 
 import triton

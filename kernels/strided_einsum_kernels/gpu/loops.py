@@ -209,9 +209,8 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
         for i in tl.static_range(tl.constexpr(S.inputs)):
             terms = locate(plan, record, k, tl.arange(0, S.block_n), i, K, S)
             exist = inside(record, k, tl.arange(0, S.block_n), i, K, S)
-            x, y = _factor(
-                _pointers(inputs[2 * i], terms[:, None], inputs[2 * i + 1], i, S), exist[:, None], S
-            )
+            pointers = _pointers(inputs[2 * i], terms[:, None], inputs[2 * i + 1], i, S)
+            x, y = _factor(pointers, exist[:, None], S)
             if i == 0:
                 real, imag = x, y
             else:

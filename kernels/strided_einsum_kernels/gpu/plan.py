@@ -174,9 +174,8 @@ def _from_tables(
 ):
     """A low table goes on for a block past its period, so lanes that wrap need no other index."""
     divisor = record + PER_GROUP * GROUP + 1
-    if GROUP == K:  # the block after the last is looked up too
-        start = tl.minimum(start, extent(record, GROUP) - 1)
-    turns, _ = divide(start, divisor, S)
+    # A tile's extra columns, and the block of K after the last, may start past the end.
+    turns, _ = divide(tl.minimum(start, extent(record, GROUP) - 1), divisor, S)
     period = tl.load(divisor) // RUN
     high = plan + tl.load(record + HEADER + TENSOR * PER_TENSOR + 3 + 2 * GROUP) + turns
     place = runs - turns * period

@@ -8,7 +8,7 @@ from typing import Any
 from .backends.array import ArrayRunner
 from .calls import Call
 from .equation import Subscripts, parse
-from .job import Array
+from .job import Array, table_bytes
 from .libraries import Library
 from .options import Options
 from .signature import Signature
@@ -60,8 +60,7 @@ def plan_call(
 def _weight(call: Call) -> int:
     """A plan grows with its operands, and a compiled one holds offset tables too."""
     compiled = call.runner is not None and not isinstance(call.runner, ArrayRunner)
-    table_bytes = getattr(call.runner, "table_bytes", 0)
-    return len(call.signature.operands) + 4 * compiled + table_bytes // _UNIT_BYTES
+    return len(call.signature.operands) + 4 * compiled + table_bytes(call.runner) // _UNIT_BYTES
 
 
 def _evict(room: int) -> None:

@@ -29,9 +29,10 @@ class Job:
     """A tree with everything else that planning may read. It never holds values.
 
     The front end has already dealt with the awkward cases: every operand and the result have
-    `dtype`, in native byte order and without a conjugate or negative bit; no extent is 0; `out`
-    overlaps neither an operand nor itself. Strides count elements, one per axis, and may be zero
-    or negative in operands. With `result_strides=None` the backend picks a dense layout.
+    `dtype` or their `stored` one, in native byte order and without a conjugate or negative bit; no
+    extent is 0; `out` overlaps neither an operand nor itself. Strides count elements, one per axis,
+    and may be zero or negative in operands. With `result_strides=None` the backend picks a dense
+    layout.
     """
 
     tree: Tree
@@ -71,3 +72,8 @@ class Runner(Protocol):
         """Contract `operands` into `out`, or into a new array, and return it."""
 
     def report(self) -> list[StepReport]: ...
+
+
+def table_bytes(*runners: Runner | None) -> int:
+    """The memory that runners take themselves, where they tell it."""
+    return sum([getattr(runner, "table_bytes", 0) for runner in runners])

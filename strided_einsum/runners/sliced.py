@@ -9,7 +9,7 @@ from functools import reduce
 from itertools import islice
 
 from .. import progress
-from ..job import ITEM_BYTES, Array, Job, Runner, StepReport
+from ..job import ITEM_BYTES, Array, Job, Runner, StepReport, table_bytes
 from ..libraries import library
 from ..model.machine import SLICE_SECONDS
 from ..options import Options
@@ -59,6 +59,7 @@ class SlicedRunner:
         self._each = body.runner(window(rest, 0), self._direct)
 
         once = [runner for _, runner in self._parts if runner]
+        self.table_bytes = table_bytes(*once, self._each)
         seconds = self._each.predicted_seconds + SLICE_SECONDS
         self._batch = max(min(int(_BATCH_SECONDS / seconds), tree.slices // _BATCHES), 1)
         self.predicted_seconds = sum([r.predicted_seconds for r in once]) + tree.slices * seconds

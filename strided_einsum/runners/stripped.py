@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from .. import execute
-from ..job import ITEM_BYTES, Array, Job, Runner, StepReport
+from ..job import ITEM_BYTES, Array, Job, Runner, StepReport, table_bytes
 from ..libraries import library
 from ..planning.axes import c_strides
 from ..planning.costs import Costs
@@ -33,6 +33,7 @@ class StrippedRunner:
             strides = [job.strides[i] if i < len(job.strides) else s for i, s in zip(nodes, dense)]
             self._planned.append(self._runner(number, tuple(strides)))
         self.predicted_seconds = sum([r.predicted_seconds + _STEP_SECONDS for r in self._planned])
+        self.table_bytes = table_bytes(*self._planned)
         costs = Costs(tree)
         held = (costs.peak + 2 * costs.width) * ITEM_BYTES[job.dtype]
         self.workspace_bytes = held + max([step.workspace_bytes for step in self._planned])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .. import progress
-from ..job import Array, Runner
+from ..job import Array, Runner, table_bytes
 
 
 class WatchedRunner:
@@ -15,6 +15,7 @@ class WatchedRunner:
         self._runner, self._shows = runner, shows
         self.workspace_bytes = runner.workspace_bytes
         self.predicted_seconds = runner.predicted_seconds
+        self.table_bytes = table_bytes(runner)
         self.report = runner.report
 
     def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:

@@ -196,7 +196,9 @@ def permute(
             return _tensors().permuted(a, order, threads)
         a = as_array(a, "a")
         if _has_kernel(a.dtype) and not a.transpose(order).flags.c_contiguous:  # or it is a view
-            return einsum(a, range(a.ndim), order, order="C", threads=threads)
+            copy = einsum(a, range(a.ndim), order, order="C", threads=threads)
+            same = (copy.dtype.char, copy.dtype.metadata) == (a.dtype.char, a.dtype.metadata)
+            return copy if same else copy.view(a.dtype)
         out = np.empty([a.shape[axis] for axis in order], a.dtype)
     source, target = a, out
     if isinstance(a, np.ndarray) and isinstance(out, np.ndarray) and a.dtype == out.dtype:
@@ -215,7 +217,7 @@ def permute(
 
 
 def release_memory() -> None:
-    """Forget every plan, and free the memory that is kept for intermediates between calls."""
+    """Forget every plan, and free the workspaces and dead results that are kept between calls."""
     clear()
     workspace.release()
 

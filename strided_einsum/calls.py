@@ -16,6 +16,7 @@ from . import execute, runners
 from .job import ITEM_BYTES, Array, Job, Runner
 from .libraries import Dtype, Operand
 from .model.cpu import default_threads
+from .model.halves import torch_is_faster
 from .planning.axes import c_strides, strides_in_order
 from .planning.paths import check_result_fits, find_tree
 from .signature import Signature, is_rearrangement, ordered_strides, result_dtype
@@ -36,45 +37,21 @@ class Call:
     """
 
     run: Callable[[Sequence[Array]], Array]
+    tree: Tree
+    _copies: dict[int, tuple[int, ...]]
+    _narrows: bool
 
     def __init__(self, signature: Signature, tree: Tree | None = None, direct: bool = True) -> None:
         self.signature = signature
         library, network, out = signature.library, signature.network, signature.out
         if out is not None and out.shape != network.result_shape:
             raise ValueError(f"out has shape {out.shape}, not the result's {network.result_shape}")
-        self.dtype = self.work_dtype = result_dtype(signature)
-        name = library.dtype_name(self.dtype)
-        only_moves = is_rearrangement(network) and signature.alpha is signature.beta is None
-        strips, devices = signature.options.strip_exponent, signature.options.devices
-        if strips or devices:
-            _check_special(signature, name)
-        self._engine = signature.options.engine
-        if name in _HALVES and _left_to_torch(signature, name):
-            self._engine = "array"
-        elif name in _HALVES and (strips or (signature.device == "cpu" and not only_moves)):
-            self.work_dtype, name = library.as_dtype("float32"), "float32"
+        self.dtype = result_dtype(signature)
         self.threads = signature.options.threads or default_threads()
-        if out is None and not only_moves:
-            check_result_fits(network, name, signature.device)
-        device = devices[0] if devices else signature.device
-        self.tree = tree or find_tree(network, signature.options.path, name, device, self.threads)
-        self.runner: Runner | None = None
+        self._choose_arithmetic(tree)
+        self._choose_casts(direct)
         self.result_strides = ordered_strides(signature)
-        self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
-        self._halves = name in _HALVES
-        self._folds_alpha = signature.alpha is not None and not self._halves
-        self._direct &= self._folds_alpha or signature.alpha is None
-        self._copies = {
-            position: _compact_strides(operand)
-            for position, operand in enumerate(signature.operands)
-            if not operand.plain or operand.dtype != self.work_dtype
-        }
-        self._result_at = len(signature.operands) + self._folds_alpha
-        self._stored = self._compiled_casts(name)
-        self._copies = {i: x for i, x in self._copies.items() if i not in self._stored}
-        #: Whether the runner's result is still to be rounded to `dtype`.
-        self._narrows = self.dtype != self.work_dtype and self._result_at not in self._stored
-
+        self.runner: Runner | None = None
         self.run = self.__call__
         self.is_view = self._is_view()
         self._derived: dict[Hashable, Any] = {}
@@ -82,16 +59,54 @@ class Call:
             view = library.viewer(network.inputs[0], network.output)
             self.run = lambda operands: view(operands[0])
         elif 0 not in network.sizes:
-            job, self.runner = runners.build(self._job(name), signature.options)
+            job, self.runner = runners.build(self._job(), signature.options)
             if job.tree.blocks != self.tree.blocks:
                 self.tree = replace(self.tree, blocks=job.tree.blocks)
             if not self._copies and not self._narrows:
                 self.run = self.runner
-        if strips:
+        if signature.options.strip_exponent:
             self.run = self.stripped
         elif library.NAME == "numpy" and not network.output:
             run = self.run
             self.run = lambda operands: _item(run(operands))
+
+    def _choose_arithmetic(self, tree: Tree | None) -> None:
+        """Set the tree, the engine and the working dtype."""
+        signature, options, library = self.signature, self.signature.options, self.signature.library
+        name, network = library.dtype_name(self.dtype), signature.network
+        if options.strip_exponent or options.devices:
+            _check_special(signature, name)
+        only_moves = is_rearrangement(network) and signature.alpha is signature.beta is None
+        computes_on_cpu = signature.device == "cpu" and not only_moves
+        widens = name in _HALVES and (options.strip_exponent or computes_on_cpu)
+        work = "float32" if widens else name
+        if signature.out is None and not only_moves:
+            check_result_fits(network, work, signature.device)
+        device = options.devices[0] if options.devices else signature.device
+        self.tree = tree or find_tree(network, options.path, work, device, self.threads)
+        self._engine = options.engine
+        if widens and _left_to_torch(signature, self.tree, name):
+            self._engine, widens = "array", False
+        self.work_dtype = library.as_dtype("float32") if widens else self.dtype
+        self._work_name = work if widens else name
+
+    def _choose_casts(self, direct: bool) -> None:
+        """Set what is copied before the runner, what it converts itself, and what follows it."""
+        signature, out = self.signature, self.signature.out
+        self._halves = self._work_name in _HALVES
+        self._folds_alpha = signature.alpha is not None and not self._halves
+        self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
+        self._direct &= self._folds_alpha or signature.alpha is None
+        self._copies = {
+            position: _compact_strides(operand)
+            for position, operand in enumerate(signature.operands)
+            if not operand.plain or operand.dtype != self.work_dtype
+        }
+        self._result_at = len(signature.operands) + self._folds_alpha
+        self._stored = self._compiled_casts()
+        self._copies = {i: x for i, x in self._copies.items() if i not in self._stored}
+        #: Whether the runner's result is still to be rounded to `dtype`.
+        self._narrows = self.dtype != self.work_dtype and self._result_at not in self._stored
 
     def __call__(
         self, operands: Sequence[Array], out: Array | None = None, alpha: Any = 1, beta: Any = 0
@@ -134,7 +149,7 @@ class Call:
         """The same call through a temporary result, for an `out` that cannot be written first."""
         return Call(self.signature, self.tree, direct=False)
 
-    def _job(self, dtype: str) -> Job:
+    def _job(self) -> Job:
         signature, options, tree = self.signature, self.signature.options, self.tree
         strides = [self._copies.get(i, x.strides) for i, x in enumerate(signature.operands)]
         if self._folds_alpha:
@@ -143,7 +158,7 @@ class Call:
         direct = self._direct and signature.out is not None
         return Job(
             tree,
-            dtype,
+            self._work_name,
             tuple(strides),
             signature.out.strides if direct and signature.out else self.result_strides,
             direct and signature.beta is not None,
@@ -155,9 +170,9 @@ class Call:
             self._stored,
         )
 
-    def _compiled_casts(self, work: str) -> dict[int, str]:
+    def _compiled_casts(self) -> dict[int, str]:
         """The tensors that the backend converts as it goes, as `Job.stored` has them."""
-        signature, options = self.signature, self.signature.options
+        signature, options, work = self.signature, self.signature.options, self._work_name
         dtypes = {
             i: x.dtype
             for i in self._copies
@@ -261,15 +276,18 @@ def _check_special(signature: Signature, dtype: str) -> None:
         raise TypeError(f"strip_exponent cannot scale {dtype}: pass a dtype such as 'float64'")
 
 
-def _left_to_torch(signature: Signature, dtype: str) -> bool:
-    """Whether to run a plain call on two CPU tensors of half precision with torch's operations."""
+def _left_to_torch(signature: Signature, tree: Tree, dtype: str) -> bool:
+    """Whether to run a plain call on two CPU tensors of half precision with torch's operations.
+
+    A sliced one is not plain: its slices must be added up in float32.
+    """
     options = signature.options
     return (
         (signature.library.NAME, signature.device, len(signature.operands)) == ("torch", "cpu", 2)
         and signature.out is signature.alpha is options.threads is None
         and options.engine == "auto"
-        and not (options.strip_exponent or options.path.limits_memory)
-        and execute.load_backend("cpu").torch_is_faster(signature.network, dtype)
+        and not (options.strip_exponent or options.path.limits_memory or tree.blocks)
+        and torch_is_faster(signature.network, dtype)
     )
 
 

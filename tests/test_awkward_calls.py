@@ -94,12 +94,11 @@ def test_torch_gradient_of_a_sliced_transpose_of_halves():
     assert torch.equal(x.grad, weights.T)
 
 
-def test_constants_folded_for_a_broadcast_axis_refuse_a_longer_one(rng):
+def test_constants_folded_for_a_broadcast_axis_serve_a_longer_one(rng):
     a, b = rng.random((2, 4, 4))
     plan = se.plan("ij,jk,k->i", a, b, (1,), constants=[0, 1])
     np.testing.assert_allclose(plan(np.ones(1)), (a @ b).sum(1))
-    with pytest.raises(ValueError, match="extent 1 on axis 0"):
-        plan(np.ones(4))
+    np.testing.assert_allclose(plan(np.arange(4.0)), a @ b @ np.arange(4.0))
 
 
 def test_half_constants_do_not_overflow():

@@ -67,3 +67,10 @@ def test_halves_are_rounded_once_on_every_route(dtype, equation):
     want = torch.einsum(equation, *[x.double() for x in operands]).to(dtype)
     for threads in (None, 1):
         assert torch.equal(se.einsum(equation, *operands, threads=threads), want)
+
+
+def test_slices_of_a_bfloat16_product_are_added_in_float32():
+    x, y = torch.ones(64, 128, dtype=torch.bfloat16), torch.zeros(128, 64, dtype=torch.bfloat16)
+    y[0], y[1:4], y[64] = 1024, 1, -1024
+    assert (se.einsum("ij,jk->ik", x, y, sliced={"j": 64}) == 3).all()
+    assert (se.plan("ij,jk->ik", x, y, sliced={"j": 64})(x, y) == 3).all()

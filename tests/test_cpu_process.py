@@ -130,6 +130,15 @@ def test_the_kernels_compile_for_neon():
     for dtype in ("f4", "f8", "c8", "c16", "i4", "?"):
         a, b = np.empty((300, 90, 310), dtype), np.empty((310, 300, 95), dtype)
         str(se.plan("abc,cad->db", a, b, threads=2)), str(se.plan("abc,abc->a", a, a))
+    big, factors = np.empty((64, 64, 64, 32)), [np.empty(64)] * 3
+    path = [(0, 1), (0, 2), (0, 1)]
+    str(se.plan("abcd,a,b,c->abcd", big, *factors, optimize=path))
+    str(se.plan("ab,b->a", np.empty((900, 900), "f4"), np.empty(900)))
+    str(se.plan("a->", np.empty(10**6)[::2]))
+    from strided_einsum_kernels.cpu import allocator
+    allocator._malloc(), allocator._free(), allocator._release()
+    for kernel in ("product", "convert", "gather", "allocator"):
+        assert any(name.startswith(kernel) for name in listings), kernel
     floats = [text for name, text in listings.items() if name.startswith("gemm_kernel_float")]
     print(sum("fmla" in text for text in floats) >= 2, "pool_parallel" in listings)
     """
@@ -153,3 +162,16 @@ def test_interrupts_at_any_moment_leave_the_pool_free():
     print(pool.POOL_OF_WORKERS._memory[pool._RUNNING], se.einsum("ab,bc->ac", a, a).mean())
     """
     assert run(code) == "0 128.0"
+
+
+def test_kept_memory_is_given_up_before_a_call_fails():
+    code = """
+    import resource, numpy as np, psutil, strided_einsum as se
+    a, b = np.ones(4000), np.ones(4001)
+    for _ in range(3):
+        se.einsum("a,b->ab", a, a, threads=1)
+    room = psutil.Process().memory_info().vms + (60 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (room, room))
+    print(se.einsum("a,b->ab", a, b, threads=1).sum())
+    """
+    assert run(code) == "16004000.0"

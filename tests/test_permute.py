@@ -75,3 +75,10 @@ def test_tensordot_is_numpys(rng, axes):
 def test_tensordot_does_not_broadcast():
     with pytest.raises(ValueError, match="do not match"):
         se.tensordot(np.ones((2, 1)), np.ones((3, 4)), 1)
+
+
+@pytest.mark.parametrize("dtype", ["q", "l", np.dtype("f8", metadata={"unit": "m"}), "f8"])
+def test_the_copy_has_the_very_dtype(dtype):
+    a = np.ones((300, 400), dtype)
+    copy = se.permute(a)
+    assert (copy.dtype.char, copy.dtype.metadata) == (a.dtype.char, a.dtype.metadata)

@@ -4,6 +4,7 @@ import io
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -80,3 +81,16 @@ def test_a_recycled_tensor_is_an_ordinary_one():
         assert (torch.load(io.BytesIO(file.getvalue())) == 3).all()
         assert result.resize_(N + 1, N).shape == (N + 1, N)
         del result
+
+
+def resident_bytes():
+    return psutil.Process().memory_info().rss
+
+
+def test_a_result_that_dies_after_a_release_is_freed():
+    for _ in range(2):
+        result = se.einsum("a,b->ab", np.ones(3000), np.ones(3000))
+    se.release_memory()
+    before, size = resident_bytes(), result.nbytes
+    del result
+    assert before - resident_bytes() > size / 2

@@ -1,4 +1,4 @@
-"""What torch is doing to the current call. Every use of torch's private state is here.
+"""What torch is doing to the current call. This is read from torch's private state.
 
 The kernels read and write raw memory, which autograd, transforms and tracers cannot see. So they
 may only be given tensors that are nothing but memory, while nothing is watching.

@@ -1,14 +1,15 @@
 """A NumPy memory handler (NEP 49) that keeps the last block freed, for the next array of its size.
 
 The arrays own their memory as any other does. A kept block holds its size in its first word.
+The handler's context is two words: the kept block, and the size above which none is kept.
 """
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import cache
 from typing import Any
 
@@ -32,23 +33,22 @@ class _Handler(ctypes.Structure):
         ("context", _POINTER),
         ("functions", _POINTER * 4),
         ("kept", _POINTER),
+        ("most_bytes", ctypes.c_size_t),
         ("capsule_name", ctypes.c_char * 16),
     )
 
 
-@contextmanager
-def recycling() -> Iterator[None]:
-    """Make this thread's new arrays use the handler."""
+def recycled(make: Callable[[], Any]) -> Any:
+    """`make()`, whose arrays use the handler."""
     _, capsule, set_handler = _installed()
-    previous = set_handler(capsule)
-    try:
-        yield
-    finally:
-        set_handler(previous)
+    # NumPy holds the handler in a context variable, so nothing, not even Ctrl-C, can leave it set.
+    context = copy_context()
+    context.run(set_handler, capsule)
+    return context.run(make)
 
 
 def release() -> None:
-    """Free the kept block."""
+    """Free the kept block, and keep none of those in use."""
     if _installed.cache_info().currsize:
         ctypes.CFUNCTYPE(None, _POINTER)(_release())(_installed()[0].context)
 
@@ -78,6 +78,7 @@ def _installed() -> tuple[_Handler, Any, Any]:
 def _malloc(f: Function) -> None:
     slot, size = f.arguments
     block = f.stack(1)
+    f.atomic("umax", slot, 1, size)
     block[0] = kept = f.atomic("xchg", slot, 0, 0)
     with f.when(kept.compare("ne", 0)), f.when(kept[0].compare("ne", size)):
         f.call("free", "void", kept)
@@ -94,7 +95,8 @@ def _malloc(f: Function) -> None:
 @jit.kernel(3)
 def _free(f: Function) -> None:
     slot, block, size = f.arguments
-    for keeps in f.branches(size.compare("uge", LINE_BYTES).op("and", block.compare("ne", 0))):
+    suits = size.compare("uge", LINE_BYTES).op("and", size.compare("ule", slot[1]))
+    for keeps in f.branches(suits.op("and", block.compare("ne", 0))):
         if keeps:
             block[0] = size
         f.call("free", "void", f.atomic("xchg", slot, 0, block) if keeps else block)
@@ -102,6 +104,7 @@ def _free(f: Function) -> None:
 
 @jit.kernel(1)
 def _release(f: Function) -> None:
+    f.arguments[0][1] = 0
     f.call("free", "void", f.atomic("xchg", f.arguments[0], 0, 0))
 
 

@@ -13,6 +13,7 @@ from .ops import Op, Ref, Table, resolve
 
 _RUN, _ROWS, _OUTER = 5, 8, 11
 _KINDS = ["bool", "int", "float", "complex"]
+_FLOAT, _COMPLEX = _KINDS.index("float"), _KINDS.index("complex")
 _FLOATS = {16: "half", 32: "float", 64: "double"}
 
 
@@ -26,8 +27,9 @@ class _Format(NamedTuple):
     @staticmethod
     def of(dtype: str) -> _Format:
         kind = next(i for i, name in enumerate(_KINDS) if name in dtype)
-        bits = int(dtype.partition(_KINDS[kind])[2] or 8) // (2 if kind == 3 else 1)
-        return _Format(kind, bits, _FLOATS[bits] if kind >= 2 and dtype[0] != "b" else f"i{bits}")
+        bits = int(dtype.partition(_KINDS[kind])[2] or 8) // (2 if kind == _COMPLEX else 1)
+        as_integer = kind < _FLOAT or dtype == "bfloat16"
+        return _Format(kind, bits, f"i{bits}" if as_integer else _FLOATS[bits])
 
 
 def can_convert(source: str, target: str) -> bool:
@@ -68,7 +70,7 @@ def _kernel(f: Function, source: str, target: str, lanes: int) -> None:
             last = length - lanes
             with f.loop(0, length, lanes) as point:
                 at = f.call("llvm.umin.i64", "i64", point.index, last) if lanes > 1 else point.index
-                vector = f"<{lanes * (1 + (old.kind == 3))} x {old.scalar}>"
+                vector = f"<{lanes * (1 + (old.kind == _COMPLEX))} x {old.scalar}>"
                 value = _converted(f, f.load(vector, starts[0] + at * steps[0]), source, target)
                 f.store(value, starts[1] + at * steps[1])
 
@@ -93,14 +95,14 @@ def _converted(f: Function, value: Value, source: str, target: str) -> Value:
     if source == "bool":
         value = cast("zext", value.compare("ne", f.vector("i8", [0] * count)), "i8")
     signed = source.startswith("int")
-    if old.kind >= 2:
+    if old.kind >= _FLOAT:
         opcode = "fpext" if new.bits > old.bits else "fptrunc"
-    elif new.kind >= 2:
+    elif new.kind >= _FLOAT:
         opcode = "sitofp" if signed else "uitofp"
     else:
         opcode = "trunc" if new.bits < old.bits else "sext" if signed else "zext"
     value = cast(opcode, value, new.scalar)
-    if old.kind < new.kind == 3:
+    if old.kind < new.kind == _COMPLEX:
         picks = [i // 2 + i % 2 * count for i in range(2 * count)]
         value = f.shuffle(value, picks, Value(f, value.type, "zeroinitializer"))
     return value

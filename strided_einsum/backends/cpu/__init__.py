@@ -2,8 +2,7 @@
 
 from strided_einsum_kernels.cpu.convert import can_convert
 
-from .halves import torch_is_faster
 from .runner import CpuRunner as compile_program
 from .runner import compile_job, lower_job
 
-__all__ = ["can_convert", "compile_job", "compile_program", "lower_job", "torch_is_faster"]
+__all__ = ["can_convert", "compile_job", "compile_program", "lower_job"]

@@ -95,9 +95,9 @@ def copy_block(
             return _op(width, refs, np.zeros((1, 2), np.int64), starts, axes, walk, ahead, far)
         item = run
     elif axes and _gathers(machine, [(n, s // item, t // item) for n, s, t in axes]):
-        (length, step, _), *rest = axes
+        (length, step, _), *others = axes
         vectors = vector_starts(length, machine.lanes)[:, None] * np.array([step, item])
-        outer = offsets(sorted(rest, key=lambda axis: abs(axis[walk])), 2)
+        outer = offsets(sorted(others, key=lambda axis: abs(axis[walk])), 2)
         return gather(item, machine.lanes, step // item, refs, outer, vectors)
     reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
     widest = min(_TILE, machine.vector_bytes // item)

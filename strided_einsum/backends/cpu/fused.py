@@ -73,7 +73,9 @@ class FusedLoop:
                 block = Step(tuple(map(shrink, step.inputs)), shrink(step.target), step.accumulate)
                 at = [inside.get(x.buffer) or outside[id(x)] for x in (*step.inputs, step.target)]
                 last = step is self._steps[-1]
-                op, report = build(machine, block, sizes, at, 1, last, self._count, rate)
+                op, report = build(
+                    machine, block, sizes, at, 1, whole=last, repeats=self._count, fetch_rate=rate
+                )
                 ops.append(op)
                 reports.append(report)
         self._reports = self._reports or reports

@@ -29,9 +29,12 @@ _MOST_FACTORS, _TABLE_ENTRIES = 32, 512
 
 def merge_products(machine: Machine, program: Program) -> Program:
     """`program` with its chains merged."""
+    return _with_repeated_factors(machine, _with_chains(machine, program))
+
+
+def _with_chains(machine: Machine, program: Program) -> Program:
     sizes, intermediates = program.sizes, dict(program.intermediates)
     readers = Counter(view.buffer for step in program.steps for view in step.inputs)
-    spare = max([program.operands, *intermediates]) + 1
     steps: dict[int, Step] = {}
     #: By its target's buffer: where a chain's step is in `steps`, and the labels of its rows.
     chains: dict[int, tuple[int, list[int]]] = {}
@@ -41,6 +44,14 @@ def merge_products(machine: Machine, program: Program) -> Program:
             return True
         return math.prod([sizes[c] for c in {*row, *factor.strides}]) * _MINOR <= target.size(sizes)
 
+    def extends(chain: Step, row: list[int], source: View, target: View) -> bool:
+        return (
+            source == chain.target
+            and source.strides.keys() == target.strides.keys()
+            and len(chain.inputs) <= _MOST_FACTORS
+            and _starts_with(target, row, sizes)
+        )
+
     for position, step in enumerate(program.steps):
         steps[position], target = step, step.target
         if len(step.inputs) != 2 or step.accumulate or target.size(sizes) < machine.block // 4:
@@ -49,27 +60,24 @@ def merge_products(machine: Machine, program: Program) -> Program:
         if not source.strides.keys() | factor.strides.keys() <= target.strides.keys():
             continue
         earlier, row = chains.get(source.buffer, (position, []))
-        chain = steps[earlier]
-        if not (
-            row
-            and source == chain.target
-            and source.strides.keys() == target.strides.keys()
-            and len(chain.inputs) <= _MOST_FACTORS
-            and _starts_with(target, row, sizes)
-            and fits(factor, row, target)
-        ):
-            row = _row(machine, source, sizes)
-            if not (row and fits(factor, row, target)):
-                continue
+        if row and extends(steps[earlier], row, source, target) and fits(factor, row, target):
+            steps[position] = Step((*steps.pop(earlier).inputs, factor), target)
+            del intermediates[source.buffer]
+        elif (row := _row(machine, source, sizes)) and fits(factor, row, target):
             steps[position] = Step((source, factor), target)
         else:
-            del steps[earlier], intermediates[source.buffer]
-            steps[position] = Step((*chain.inputs, factor), target)
+            continue
         if target.buffer in intermediates and readers[target.buffer] == 1:
             chains[target.buffer] = position, row
+    return replace(program, steps=tuple(steps.values()), intermediates=intermediates)
 
-    merged: list[Step] = []
-    for step in steps.values():
+
+def _with_repeated_factors(machine: Machine, program: Program) -> Program:
+    """`program` with a copy before each chain for every factor that lacks the chain's rows."""
+    sizes, intermediates = program.sizes, dict(program.intermediates)
+    spare = max([program.operands, *intermediates]) + 1
+    steps: list[Step] = []
+    for step in program.steps:
         if len(step.inputs) > 2:
             inputs, row = list(step.inputs), _row(machine, step.inputs[0], sizes)
             for i, view in enumerate(inputs):
@@ -77,11 +85,11 @@ def merge_products(machine: Machine, program: Program) -> Program:
                     labels = dict.fromkeys([*row, *view.strides])
                     inputs[i] = View(spare, dense_strides(labels, sizes))
                     repeated = View(view.buffer, dict.fromkeys(row, 0) | dict(view.strides))
-                    merged.append(Step((repeated,), inputs[i]))
+                    steps.append(Step((repeated,), inputs[i]))
                     intermediates[spare], spare = inputs[i].size(sizes), spare + 1
             step = Step(tuple(inputs), step.target)
-        merged.append(step)
-    return replace(program, steps=tuple(merged), intermediates=intermediates)
+        steps.append(step)
+    return replace(program, steps=tuple(steps), intermediates=intermediates)
 
 
 def _row(machine: Machine, view: View, sizes: Sequence[int]) -> list[int]:

@@ -44,8 +44,7 @@ class Results:
             self._repeated = True
             return self._plain()
         if self._library.NAME == "numpy":
-            with allocator.recycling():
-                return self._plain()
+            return allocator.recycled(self._plain)
         import torch
 
         shape, strides, dtype = self._layout
@@ -60,7 +59,8 @@ class Results:
 def _dead_storage(size_bytes: int) -> Any:
     """A kept storage of this size that nothing else refers to, or None. Other dead ones are freed.
 
-    torch has no hook for the death of a storage's last tensor, so references are counted.
+    torch has no hook for the death of a storage's last tensor, so references are counted: in C++,
+    and in Python against a new storage that is held in the same way.
     """
     import torch
 

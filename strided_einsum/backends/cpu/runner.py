@@ -50,10 +50,14 @@ class CpuRunner:
         self.table_bytes = op.size_bytes
 
     def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:
-        if out is None:
-            out = self._new()
+        try:
+            out = self._new() if out is None else out
+            memory = workspace.borrow(self.workspace_bytes)
+        except (MemoryError, RuntimeError):  # torch raises the second
+            workspace.release()
+            out = self._new() if out is None else out
+            memory = workspace.borrow(self.workspace_bytes)
         tensors = (*operands, out) if self._arrays else map(_DATA_POINTER, (*operands, out))
-        memory = workspace.borrow(self.workspace_bytes)
         pool = self._threads > 1 and POOL_OF_WORKERS.wake(self._threads)
         self._enter((self._launch.address, pool, memory.address, *tensors))
         workspace.give_back(memory)

@@ -188,7 +188,8 @@ def _registers(gpu: Gpu, dtype: str, tile: Tile, vector_a: int, vector_b: int) -
     elif not uses_wgmma(gpu, dtype, tile):
         # Indices of K whose fragments are held at once. RDNA keeps each in both halves of a wave.
         rdna = gpu.vendor == "amd" and gpu.wave == 32
-        depth = 48 if rdna else 10 if gpu.vendor == "nvidia" or item == 2 else 4
+        depth = 10 if gpu.vendor == "nvidia" or item == 2 else 4
+        depth = max(48, tile.block_k) if rdna else depth
         total += fragment_elements(dtype, tile) * depth * (0.5 if item == 2 else words) / lanes
     staged = 0.0
     for rows, vector in ((tile.block_m, vector_a), (tile.block_n, vector_b)):

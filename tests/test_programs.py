@@ -33,15 +33,21 @@ def test_views_fill_their_buffers_and_are_written_before_they_are_read(name):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_buffers_that_live_together_are_apart(seed):
+@pytest.mark.parametrize("lent_bytes", [0, 1 << 19])
+def test_buffers_that_live_together_are_apart(seed, lent_bytes):
     rng = np.random.default_rng(seed)
     lives = {
         buffer: Lifetime(*sorted(rng.integers(40, size=2).tolist()), int(2 ** rng.uniform(0, 20)))
         for buffer in range(60)
     }
-    offsets, size_bytes = place(lives, 64)
+    offsets, size_bytes = place(lives, 64, Lifetime(5, 30, lent_bytes))
     ends = {buffer: offsets[buffer] + life.size_bytes for buffer, life in lives.items()}
     assert max(ends.values()) <= size_bytes and all(at % 64 == 0 for at in offsets.values())
+    borrowers = [buffer for buffer, at in offsets.items() if at < 0]
+    assert bool(borrowers) == bool(lent_bytes)
+    for b in borrowers:
+        assert -lent_bytes <= offsets[b] and ends[b] <= 0
+        assert 5 <= lives[b].first and lives[b].last <= 30
     for a, b in itertools.combinations(lives, 2):
         if lives[a].first <= lives[b].last and lives[b].first <= lives[a].last:
             assert ends[a] <= offsets[b] or ends[b] <= offsets[a]

@@ -240,6 +240,19 @@ def test_networks_with_operands_that_move(spec, gemm):
         near(got, want, got, rtol=1e-10 if got.real.dtype == torch.float64 else 1e-4)
 
 
+@cases("gemm", ["auto", "triton", "vendor"])
+def test_a_dense_result_holds_early_intermediates(rng, gemm):
+    equation, path = "ab,bc,cd,de->ae", [(0, 1), (0, 2), (0, 1)]
+    operands = tensors(rng, equation, dict(a=40, b=8, c=48, d=4, e=64))
+    out = operands[0].new_empty(40, 128)
+    sizes = [
+        runner_for(equation, operands, *target, path=path, gemm=gemm).workspace_bytes
+        for target in ((None,), (out[:, :64],), (out[:, :64].contiguous(), True))
+    ]
+    assert sizes[0] < 40 * 48 * 8 <= min(sizes[1:])
+    check(equation, operands, path=path, gemm=gemm)
+
+
 def test_products_are_fused_into_their_consumer(rng):
     equation = "abcd,ab,bc,cd,de->abce"
     operands = tensors(rng, equation, dict(a=9, b=11, c=13, d=3, e=2), "complex128")

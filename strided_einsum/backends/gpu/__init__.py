@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ...job import Job, Runner
+from ...job import ITEM_BYTES, Job, Runner
 from ...model.gpu.gemm import require_dtype
 from ...model.gpu.hardware import Gpu, find_gpu
+from ...planning.axes import extent, fuse
 from ...program import Program
 from .runner import GpuRunner
 from .steps import lower_job
@@ -14,11 +15,16 @@ __all__ = ["compile_job", "compile_program", "lower_job"]
 
 def compile_job(job: Job, gpu: Gpu | None = None) -> Runner:
     """A runner for `job`, planned for its device or for the record `gpu`."""
-    return compile_program(lower_job(job), job, gpu)
+    program = lower_job(job)
+    result = fuse(zip(job.tree.network.result_shape, program.result_strides), 1)
+    is_free = not job.accumulate and len(result) == 1 and result[0][1] == 1
+    return compile_program(program, job, gpu, is_free * extent(result) * ITEM_BYTES[job.dtype])
 
 
-def compile_program(program: Program, job: Job, gpu: Gpu | None = None) -> Runner:
+def compile_program(
+    program: Program, job: Job, gpu: Gpu | None = None, lent_bytes: int = 0
+) -> Runner:
     """A runner for `program`. Of `job` it reads the dtype, device, `gemm` and result shape."""
     gpu = gpu or find_gpu(job.device)
     require_dtype(gpu, job.dtype)
-    return GpuRunner(program, job, gpu)
+    return GpuRunner(program, job, gpu, lent_bytes)

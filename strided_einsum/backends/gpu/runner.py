@@ -25,10 +25,13 @@ _address = torch.Tensor.data_ptr
 
 
 class GpuRunner:
-    """A job on one GPU. Kernels are compiled at the first call, and no memory is kept between."""
+    """A job on one GPU. Kernels are compiled at the first call, and no memory is kept between.
 
-    def __init__(self, program: Program, job: Job, gpu: Gpu) -> None:
-        self._job, self._gpu = job, gpu
+    Early intermediates may lie in the first `lent_bytes` of the result.
+    """
+
+    def __init__(self, program: Program, job: Job, gpu: Gpu, lent_bytes: int) -> None:
+        self._job, self._gpu, self._lent_bytes = job, gpu, lent_bytes
         self._program, self._steps = program, fuse_products(program, fuse_gemms=job.gemm == "auto")
         self._device, shape = torch.device(job.device), job.tree.network.result_shape
         self._result = tuple(shape), tuple(program.result_strides), getattr(torch, job.dtype)
@@ -55,7 +58,8 @@ class GpuRunner:
             planned = [plan_step(setting, step, program.sizes) for step in self._steps]
             self._reports = self._reports or [report for _, report in planned]
             tasks = [task for tasks, _ in planned for task in tasks]
-            self._schedules[aligned, tf32] = schedule(setting, tasks, program.operands)
+            lent_bytes = self._lent_bytes if aligned else 0
+            self._schedules[aligned, tf32] = schedule(setting, tasks, program.operands, lent_bytes)
         return self._schedules[aligned, tf32]
 
     def _tf32(self) -> bool:

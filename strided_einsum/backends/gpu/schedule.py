@@ -11,6 +11,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from strided_einsum_kernels.gpu.specs import Variant
 
+from ...model.gpu.loops import LINE_BYTES
 from ...planning.arena import Lifetime, place
 from ...planning.axes import extent
 from .encode import Place, PlanWriter
@@ -57,12 +58,17 @@ class Schedule:
     arena_bytes: int
 
 
-def schedule(setting: Setting, tasks: Sequence[Task], operands: int) -> Schedule:
-    """Put independent tasks of one variant in one launch, and tiny chains in one program."""
+def schedule(
+    setting: Setting, tasks: Sequence[Task], operands: int, lent_bytes: int = 0
+) -> Schedule:
+    """Put independent tasks of one variant in one launch, and tiny chains in one program.
+
+    Until the result is written, its first `lent_bytes` may hold intermediates.
+    """
     indirect = setting.many_steps and len(tasks) >= _GRAPH_LAUNCHES
     levels = _as_chains(_levels(tasks, setting.buffer_bytes), join=indirect)
-    places, arena_bytes = _places(levels, setting.buffer_bytes, operands)
-    wide = arena_bytes >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
+    places, arena_bytes = _places(levels, setting.buffer_bytes, operands, lent_bytes)
+    wide = max(arena_bytes, lent_bytes) >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
     writer = PlanWriter(places)
     launches = []
     for time, level in enumerate(levels):
@@ -136,17 +142,21 @@ def _is_link(task: Task) -> bool:
 
 
 def _places(
-    levels: list[list[list[Task]]], buffer_bytes: Mapping[int, int], operands: int
+    levels: list[list[list[Task]]], buffer_bytes: Mapping[int, int], operands: int, lent_bytes: int
 ) -> tuple[dict[int, Place], int]:
     lifetimes: dict[int, Lifetime] = {}
     for time, level in enumerate(levels):
         for buffer in [b for chain in level for task in chain for b in task.buffers]:
-            if buffer in buffer_bytes:
-                first = lifetimes[buffer].first if buffer in lifetimes else time
-                lifetimes[buffer] = Lifetime(first, time, buffer_bytes[buffer])
-    offsets, arena_bytes = place(lifetimes, 128)
+            first = lifetimes[buffer].first if buffer in lifetimes else time
+            lifetimes[buffer] = Lifetime(first, time, buffer_bytes.get(buffer, 0))
+    written = lifetimes[operands].first if operands in lifetimes else 0
+    lent = Lifetime(0, written - 1, lent_bytes - lent_bytes % LINE_BYTES)
+    intermediates = {b: life for b, life in lifetimes.items() if b in buffer_bytes}
+    offsets, arena_bytes = place(intermediates, LINE_BYTES, lent)
     places = {buffer: Place(buffer, 0) for buffer in range(operands + 1)}
-    return places | {b: Place(operands + 1, at) for b, at in offsets.items()}, arena_bytes
+    for b, at in offsets.items():
+        places[b] = Place(operands, lent.size_bytes + at) if at < 0 else Place(operands + 1, at)
+    return places, arena_bytes
 
 
 def _is_wide(task: Task) -> bool:

@@ -115,7 +115,7 @@ def _depths(gpu: Gpu, dtype: str, m: int, n: int, on_matrix_units: bool) -> list
         return [16, 32, 64, 128, 256, 512][dtype in HALVES and gpu.arch == "gfx950" :]
     if dtype in HALVES:
         return [64] if gpu.hopper and m * n > 16384 else [32, 64, 128][: 2 + (m + n <= 96)]
-    return [16, 32, 64][: 1 + (m + n <= (192 if dtype == "float32" else 96)) + (m + n <= 48)]
+    return [16, 32, 64][: 1 + (m + n <= (176 if dtype == "float32" else 96)) + (m + n <= 48)]
 
 
 def _warps(gpu: Gpu, m: int, n: int, words: int, item_bytes: int) -> int:

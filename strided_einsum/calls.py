@@ -168,6 +168,7 @@ class Call:
             self._engine,
             options.gemm,
             self._stored,
+            options.path.spare_bytes,
         )
 
     def _compiled_casts(self) -> dict[int, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -47,6 +48,8 @@ class Job:
     gemm: str = "auto"  # on a GPU: "triton" or "vendor" forces whose GEMM runs
     #: For the CPU backend only: the operands, and after them the result, that have another dtype.
     stored: Mapping[int, str] = field(default_factory=dict, hash=False)
+    #: On a GPU: what one step may take for copies and partial sums that only make it faster.
+    spare_bytes: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Passes:
             threads=call.threads,
             engine="compiled",
             gemm=options.gemm,
+            spare_bytes=options.path.spare_bytes,
         )
         self.wanted, self._limited = wanted, options.path.max_bytes is not None
         self._backend = execute.load_backend(execute.backend_name(job.device, job.dtype, "auto"))

@@ -53,6 +53,11 @@ class PathOptions:
         return self.max_bytes and self.max_bytes - min(4 << 20, self.max_bytes // 2)
 
     @property
+    def spare_bytes(self) -> float:
+        """The share of `max_bytes` that a step may spend on speed. Slicing cannot shrink it."""
+        return math.inf if self.max_bytes is None else max(self.max_bytes // 4, 1 << 20)
+
+    @property
     def limits_memory(self) -> bool:
         """Whether the caller asks for slices, or sets a limit that may need them."""
         return self.max_elements is not None or self.max_bytes is not None or self.slices > 1

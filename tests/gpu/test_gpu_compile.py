@@ -24,13 +24,17 @@ INTEL = [pytest.param("max1550", marks=needs_intel)]
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the card's own Triton is under test")
 
 
-@functools.cache
-def compiled(card):
+def with_sources(folders):
+    """An environment outside the interpreter, with `folders` and our sources on the path."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     root = Path(__file__).parents[2]
-    folders = [os.environ["INTEL_TRITON"]] if GPUS[card].vendor == "intel" else []
-    folders += [environment.get("PYTHONPATH", ""), str(root), str(root / "kernels")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    folders = [*folders, environment.get("PYTHONPATH", ""), str(root), str(root / "kernels")]
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
+@functools.cache
+def compiled(card):
+    environment = with_sources([os.environ["INTEL_TRITON"]] if GPUS[card].vendor == "intel" else [])
     command = [sys.executable, Path(__file__).with_name("compile_offline.py"), card]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -86,3 +90,34 @@ def test_buffer_loads(card):
 def test_descriptors_become_bulk_copies():
     described = [row for row in gemms("h100") if row["tile"][6]]
     assert described and all(row["block_loads"] for row in described)
+
+
+WORKERS = """
+import sys, threading
+from triton.backends.compiler import GPUTarget
+from strided_einsum_kernels.gpu import build
+build._WORTH_WORKERS, target = 0, GPUTarget("cuda", 80, 32)
+from compile_offline import GPUS, launches
+jobs = [launches(GPUS["a100"], "a,a->a", dict(a=10**5), f"int{n}") for n in (8, 16, 32, 64)]
+variants = [launch.variant for (launch,) in jobs]
+here, real = [], build.compile_variant
+def spy(variant, target, source=None):
+    here.append(source is None and not build._cached(variant, target))
+    return real(variant, target, source or build.ASTSource)
+build.compile_variant = spy
+def late():
+    threading.main_thread().join()
+    print(len(build.compile_all(variants, target, 2)), sum(here))
+sys.frozen = sys.argv[1] == "frozen"
+threading.Thread(target=late).start()
+"""
+
+
+@cases("how, compiled_here", [("plain", 0), ("frozen", 4)])
+def test_workers_compile_even_after_the_main_thread(tmp_path, how, compiled_here):
+    (tmp_path / "random.py").write_text("raise SystemExit")  # which a worker must not import
+    environment = with_sources([str(Path(__file__).parent)])
+    environment["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
+    command = [sys.executable, "-P", "-c", WORKERS, how]
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["4", str(compiled_here)], done.stderr[-3000:]

@@ -10,6 +10,9 @@ from support.libraries import DEVICE, cases, table
 from support.operands import host
 from support.oracle import near
 
+import strided_einsum as se
+from strided_einsum import execute
+from strided_einsum.backends import gpu as backend
 from strided_einsum.backends.gpu import matrices
 from strided_einsum.instances import generate
 from strided_einsum.job import ITEM_BYTES
@@ -251,6 +254,22 @@ def test_a_dense_result_holds_early_intermediates(rng, gemm):
     ]
     assert sizes[0] < 40 * 48 * 8 <= min(sizes[1:])
     check(equation, operands, path=path, gemm=gemm)
+
+
+@cases("dtype", [torch.float32, torch.float64], ids=str)
+@cases(
+    "equation, shapes",
+    [
+        ("kai,kj->iaj", [(3001, 25, 411), (3001, 4001)]),
+        ("ik,kj->ij", [(6001, 6001), (6001, 2001)]),
+        ("ik,jk->ij", [(1000, 60000), (1000, 60000)]),
+    ],
+)
+def test_copies_and_partial_sums_obey_a_memory_limit(monkeypatch, equation, shapes, dtype):
+    monkeypatch.setattr(backend, "find_gpu", lambda device: GPUS["h100"])
+    monkeypatch.setattr(execute, "backend_name", lambda *job: "gpu")
+    operands = [torch.empty(shape, dtype=dtype, device=DEVICE) for shape in shapes]
+    assert se.plan(equation, *operands, memory_limit="8MiB").info.peak_bytes <= 8 << 20
 
 
 def test_products_are_fused_into_their_consumer(rng):

@@ -67,6 +67,7 @@ def force_route(patch, rng):
         "direct._LARGE_POINTS": [4, 4, 1 << 19],
         "loops._LONGEST_DIRECT_SUM": [8, 4096],
         "groups.SHORT_LIST": [0, 1 << 15],
+        "orders.SHORT_LIST": [0, 1 << 15],
         "groups._LONGEST_LIST": [4096, 1 << 18],
         "encode._HIGH_ENTRIES": [4, 1 << 17],
         "schedule._NARROW": [16, *[1 << 30] * 7],

@@ -6,16 +6,18 @@ compiled by worker processes, which run this module and leave their work in Trit
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import triton
 from triton.compiler import ASTSource
@@ -33,6 +35,7 @@ WORDS = 32
 _WORTH_WORKERS = 8
 
 _HASHING = threading.Lock()
+_Result = TypeVar("_Result")
 
 
 class _NotCachedError(Exception):
@@ -50,13 +53,41 @@ def compile_all(variants: Sequence[Variant], target: Any, cores: int) -> list[An
     """Triton's compiled kernel for each variant, using up to `cores` at once."""
     found = {variant: _cached(variant, target) for variant in variants}
     missing = [variant for variant, kernel in found.items() if kernel is None]
+    if len(missing) > _WORTH_WORKERS and (workers := min(cores, len(missing) // 2)) > 1:
+        _compile_in_workers(target, [missing[i::workers] for i in range(workers)])
     # Triton's front end saves and restores the warning filters, which threads would mix up.
-    with warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
-        if len(missing) > _WORTH_WORKERS and (workers := min(cores, len(missing) // 2)) > 1:
-            shares = [missing[i::workers] for i in range(workers)]
-            list(pool.map(partial(_compile_in_worker, target), shares))
-        found.update(zip(missing, pool.map(partial(compile_variant, target=target), missing)))
+    with warnings.catch_warnings():
+        kernels = in_threads(partial(compile_variant, target=target), missing, cores)
+    found.update(zip(missing, kernels))
     return [found[variant] for variant in variants]
+
+
+def in_threads(
+    function: Callable[[Any], _Result], items: Sequence[Any], threads: int
+) -> list[_Result]:
+    """`map` in new threads. Unlike an executor, it works after the main thread has returned."""
+    left, results, errors = list(enumerate(items)), {}, []
+
+    def work() -> None:
+        while True:
+            try:
+                position, item = left.pop()
+            except IndexError:
+                return
+            try:
+                results[position] = function(item)
+            except Exception as error:
+                errors.append(error)
+
+    crew = [threading.Thread(target=work) for _ in items[:threads]]
+    try:
+        for act in (threading.Thread.start, threading.Thread.join):
+            list(map(act, crew))
+    finally:
+        left.clear()  # after Ctrl-C, no further item is begun
+    if errors:
+        raise errors[0]
+    return [results[position] for position in range(len(items))]
 
 
 def compile_variant(variant: Variant, target: Any, source: Any = ASTSource) -> Any:
@@ -115,15 +146,27 @@ def _cached(variant: Variant, target: Any) -> Any:
         return None
 
 
-def _compile_in_worker(target: Any, variants: Sequence[Variant]) -> None:
+def _compile_in_workers(target: Any, shares: Sequence[Sequence[Variant]]) -> None:
     """A worker's errors are not reported: the caller meets them when it compiles what is left."""
-    subprocess.run(
-        [sys.executable, "-m", __name__],
-        input=pickle.dumps((target, variants)),
+    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.startswith("python"):
+        return  # this would start the application that embeds Python
+    start = partial(
+        subprocess.Popen,
+        [sys.executable, "-P", "-m", __name__],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        capture_output=True,
-        check=False,
     )
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        workers = []
+        for share in shares:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            pickle.dump((target, share), file)
+            file.seek(0)
+            workers.append(stack.enter_context(start(stdin=file)))
+            stack.callback(workers[-1].kill)
+        for worker in workers:
+            worker.wait()
 
 
 def _work() -> None:

@@ -8,8 +8,8 @@ elements, which tells the compiler their alignment. Along the fast group a list 
 one entry per vector.
 
 Short kernels are bound by their index arithmetic. So a divisor comes with a multiplier and a shift
-that replace the division, and lanes past an edge read the last element again rather than test a
-mask.
+that replace the division, and in a tensor that is not `masked`, lanes past an edge read the last
+element again.
 """
 
 import triton

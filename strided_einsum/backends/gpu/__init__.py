@@ -24,7 +24,10 @@ def compile_job(job: Job, gpu: Gpu | None = None) -> Runner:
 def compile_program(
     program: Program, job: Job, gpu: Gpu | None = None, lent_bytes: int = 0
 ) -> Runner:
-    """A runner for `program`. Of `job` it reads the dtype, device, `gemm` and result shape."""
+    """A runner for `program`. Of `job` it reads neither the tree's steps nor the strides.
+
+    Early intermediates may lie in the first `lent_bytes` of the result.
+    """
     gpu = gpu or find_gpu(job.device)
     require_dtype(gpu, job.dtype)
     return GpuRunner(program, job, gpu, lent_bytes)

@@ -57,6 +57,9 @@ class Arrangement:
     fast: tuple[int, ...]  # for each of A, B and C, the group along which it is read or written
     copies: tuple[Copy, ...] = ()
 
+    def copy_bytes(self, setting: Setting) -> int:
+        return sum([copy.elements for copy in self.copies]) * ITEM_BYTES[setting.dtype]
+
     def copy_seconds(self, setting: Setting) -> float:
         seconds = 0.0
         for copy in self.copies:

@@ -65,7 +65,7 @@ def is_affine(axes: Sequence[Axis], tensor: int) -> bool:
 def widest_vector(groups: Groups, tensor: int, fast: int, dtype: str, padded: bool = False) -> int:
     """How many elements, 16 bytes at most, lie side by side and aligned along group `fast`.
 
-    A `padded` tensor may be read past the end of that group, up to a whole vector.
+    A `padded` tensor may be read or written past the end of that group, up to a whole vector.
     """
     column, lead = tensor + 1, groups.get(fast, ())
     if not lead or lead[0][column] != 1:

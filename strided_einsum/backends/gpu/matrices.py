@@ -59,10 +59,14 @@ def plan_gemm(setting: Setting, nest: Nest) -> list[Task]:
     if setting.gemm != "triton" and seconds > _VENDOR_CALL_SECONDS:
         plain = plain_arrangement(setting, groups)
         theirs = vendor_seconds(describe(setting, plain), setting.gpu) + _VENDOR_CALL_SECONDS
-        if theirs + plain.copy_seconds(setting) < seconds:
+        fits = plain.copy_bytes(setting) <= setting.spare_bytes or setting.gemm == "vendor"
+        if fits and theirs + plain.copy_seconds(setting) < seconds:
             return _vendor_tasks(setting, nest, plain, theirs)
     choice = choose(problem, setting.gpu)
-    return gemm_tasks(setting, nest, arrangement, problem, choice.tile, choice.split_k)
+    slice_bytes = problem.batch * problem.m * problem.n * max(4, ITEM_BYTES[setting.dtype])
+    room = (setting.spare_bytes - arrangement.copy_bytes(setting)) / slice_bytes
+    splits = int(max(1, min(choice.split_k, room)))
+    return gemm_tasks(setting, nest, arrangement, problem, choice.tile, splits)
 
 
 def best_arrangement(setting: Setting, groups: Groups) -> tuple[float, Arrangement, Problem]:
@@ -75,7 +79,7 @@ def best_arrangement(setting: Setting, groups: Groups) -> tuple[float, Arrangeme
     best = math.inf, arrangement, problem
     for arrangement in arrangements(setting, groups):
         copying = arrangement.copy_seconds(setting)
-        if copying + least < best[0]:
+        if copying + least < best[0] and arrangement.copy_bytes(setting) <= setting.spare_bytes:
             problem = describe(setting, arrangement)
             seconds = copying + choose(problem, gpu).predicted_seconds
             best = min(best, (seconds, arrangement, problem), key=lambda way: way[0])
@@ -152,8 +156,8 @@ def _access(
     described = tile.descriptors and matrix.plain
     # Lanes that repeat the last element pay only among A's narrow loads: few of those are past the
     # edge, and L1 serves them.
-    masked = i != A or vector * ITEM_BYTES[dtype] == 16
-    return replace(access(groups, i, dtype, fast, vector, modes, masked), described=described)
+    found = access(groups, i, dtype, fast, vector, modes)
+    return replace(found, masked=i != A or found.is_widest, described=described)
 
 
 def _options(gpu: Gpu, tile: Tile, occupancy: int) -> tuple[tuple[str, Any], ...]:

@@ -25,10 +25,7 @@ _address = torch.Tensor.data_ptr
 
 
 class GpuRunner:
-    """A job on one GPU. Kernels are compiled at the first call, and no memory is kept between.
-
-    Early intermediates may lie in the first `lent_bytes` of the result.
-    """
+    """A job on one GPU. Kernels are compiled at the first call, and no memory is kept between."""
 
     def __init__(self, program: Program, job: Job, gpu: Gpu, lent_bytes: int) -> None:
         self._job, self._gpu, self._lent_bytes = job, gpu, lent_bytes
@@ -37,30 +34,38 @@ class GpuRunner:
         self._result = tuple(shape), tuple(program.result_strides), getattr(torch, job.dtype)
         self._streams = streams(self._device)
         self._may_round = job.dtype in ("float32", "complex64")
-        self._schedules: dict[tuple[bool, bool], Schedule] = {}
-        self._loaded: dict[tuple[bool, bool], Loaded] = {}
+        self._schedules: dict[tuple[bool, ...], Schedule] = {}
+        self._loaded: dict[tuple[bool, ...], Loaded] = {}
         self._reports: list[StepReport] = []
-        self.workspace_bytes = self.schedule(True, self._tf32()).arena_bytes
+        usual = self.schedule(tf32=self._tf32())
+        self.workspace_bytes, self.table_bytes = usual.arena_bytes, usual.plan.nbytes
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
 
     def report(self) -> list[StepReport]:
         return self._reports
 
-    def schedule(self, aligned: bool = True, tf32: bool = False) -> Schedule:
-        """The launches for buffers that are all 16-byte aligned or not, with or without TF32."""
-        if (aligned, tf32) not in self._schedules:
+    def schedule(self, aligned: bool = True, lends: bool = True, tf32: bool = False) -> Schedule:
+        """The launches for a call: whether all its buffers, and the result, are 16-byte aligned."""
+        if (key := (aligned, lends, tf32)) not in self._schedules:
             job, program = self._job, self._program
-            sizes = {b: size * ITEM_BYTES[job.dtype] for b, size in program.intermediates.items()}
-            many = len(self._steps) > _FEW_STEPS
             setting = Setting(
-                self._gpu, job.dtype, aligned, tf32, job.gemm, many, buffer_bytes=sizes
+                self._gpu,
+                job.dtype,
+                aligned,
+                tf32,
+                job.gemm,
+                many_steps=len(self._steps) > _FEW_STEPS,
+                spare_bytes=job.spare_bytes,
+                buffer_bytes={
+                    b: size * ITEM_BYTES[job.dtype] for b, size in program.intermediates.items()
+                },
             )
             planned = [plan_step(setting, step, program.sizes) for step in self._steps]
             self._reports = self._reports or [report for _, report in planned]
             tasks = [task for tasks, _ in planned for task in tasks]
-            lent_bytes = self._lent_bytes if aligned else 0
-            self._schedules[aligned, tf32] = schedule(setting, tasks, program.operands, lent_bytes)
-        return self._schedules[aligned, tf32]
+            lent_bytes = self._lent_bytes if lends else 0
+            self._schedules[key] = schedule(setting, tasks, program.operands, lent_bytes)
+        return self._schedules[key]
 
     def _tf32(self) -> bool:
         return self._may_round and self._streams.allows_tf32()
@@ -76,7 +81,8 @@ class GpuRunner:
         addresses = list(map(_address, tensors))
         if 0 in addresses:  # a kernel that read it would take the whole context down
             raise RuntimeError(f"tensor {addresses.index(0)} has no memory: its storage was freed")
-        key = not reduce(or_, addresses) & 15, self._may_round and streams.allows_tf32()
+        tf32 = self._may_round and streams.allows_tf32()
+        key = not reduce(or_, addresses) & 15, not addresses[-1] & 15, tf32
         loaded = self._loaded.get(key)
         if loaded is None:
             loaded = self._loaded.setdefault(key, Loaded(self.schedule(*key), self._device))

@@ -66,7 +66,7 @@ def schedule(
     Until the result is written, its first `lent_bytes` may hold intermediates.
     """
     indirect = setting.many_steps and len(tasks) >= _GRAPH_LAUNCHES
-    levels = _as_chains(_levels(tasks, setting.buffer_bytes), join=indirect)
+    levels = _as_chains(_levels(tasks, setting), join=indirect)
     places, arena_bytes = _places(levels, setting.buffer_bytes, operands, lent_bytes)
     wide = max(arena_bytes, lent_bytes) >= 16 * _NARROW or any(_is_wide(task) for task in tasks)
     writer = PlanWriter(places)
@@ -86,8 +86,9 @@ def schedule(
     return Schedule(tuple(launches), plan, setting.dtype, operands + 1, arena_bytes)
 
 
-def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list[Task]]:
+def _levels(tasks: Sequence[Task], setting: Setting) -> list[list[Task]]:
     """Each task as early as its inputs and the memory allow. A new last level always has room."""
+    buffer_bytes = setting.buffer_bytes
     last_reader = {buffer: i for i, task in enumerate(tasks) for buffer in task.buffers[:-1]}
     made = [buffer_bytes.get(task.buffers[-1], 0) for task in tasks]
     freed = [
@@ -96,7 +97,8 @@ def _levels(tasks: Sequence[Task], buffer_bytes: Mapping[int, int]) -> list[list
     ]
     released = [sum([buffer_bytes[buffer] for buffer in buffers]) for buffers in freed]
     in_order = int(np.max(np.cumsum(np.subtract(made, released)) + released, initial=0))
-    room = np.full(len(tasks) + 1, in_order + np.clip(in_order // 3, *_SPARE_BYTES))
+    spare = min(np.clip(in_order // 3, *_SPARE_BYTES), setting.spare_bytes)
+    room = np.full(len(tasks) + 1, in_order + spare)
 
     levels: list[list[Task]] = []
     ready: dict[int, int] = {}  # the first level that may read a buffer

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 import triton
 from numpy.typing import NDArray
+from strided_einsum_kernels.gpu.build import in_threads
 
 from .driver import Driver, driver
 
@@ -73,8 +73,7 @@ class CudaStreams(Streams):
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         # The caller's stream may be in a capture, and its thread may allocate from a graph's pool.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._upload_aside, array).result()
+        return in_threads(self._upload_aside, [array], 1)[0]
 
     def _upload_aside(self, array: NDArray[Any]) -> torch.Tensor:
         torch.cuda.set_device(self._index)

@@ -32,7 +32,8 @@ class Setting:
     gemm: str = "auto"
     many_steps: bool = False
     accumulate: bool = False  # the step in hand adds to its target
-    #: Bytes of each buffer in the arena. Planners add theirs under negative numbers.
+    spare_bytes: float = math.inf  # see `Job`
+    #: Bytes of each intermediate. Planners add theirs under negative numbers.
     buffer_bytes: dict[int, int] = field(default_factory=dict)
 
     def new_buffer(self, size_bytes: int) -> int:

@@ -12,7 +12,7 @@ from .hardware import Gpu
 from .loops import SECTOR_BYTES
 
 #: Rows of tiles that the kernel sweeps together across the columns.
-_BAND_ROWS = 8
+_BAND_ROWS = 8  # the kernels' `plan.BAND_ROWS`, which cannot be imported without Triton
 
 
 class Sizes(NamedTuple):

@@ -131,6 +131,8 @@ def tensordot(a: Array, b: Array, axes: Any = 2, **options: Any) -> Array:
     `axes` is a count, for the last axes of `a` and the first of `b`, or a pair of axis lists.
     torch's name for it, `dims`, works too. Takes the options of `einsum`.
     """
+    if "dims" in options and not (type(axes) is int and axes == 2):
+        raise TypeError("tensordot takes axes or dims, not both")
     axes = options.pop("dims", axes)
     if "torch._dynamo" in sys.modules and (trace := _tracer()):
         return trace(tensordot, a, b, axes, **options)
@@ -205,12 +207,14 @@ def permute(
         if out.shape != (shape := tuple([a.shape[axis] for axis in order])):
             raise ValueError(f"out has shape {out.shape}, not the result's {shape}")
         if a.dtype.hasobject or not a.itemsize:
-            out[...] = as_array(a, "a").transpose(order)
+            _checked_out(out)[...] = as_array(a, "a").transpose(order)
             return out
         if not _has_kernel(a.dtype):
             # Items without arithmetic are moved as words, along one more axis.
             word = np.dtype(f"u{math.gcd(a.itemsize, 8)}")
-            source, target = as_array(a, "a")[..., None].view(word), out[..., None].view(word)
+            source, target = [
+                x[..., None].view(word) for x in (as_array(a, "a"), _checked_out(out))
+            ]
             order = [*order, a.ndim]
     einsum(source, range(len(order)), order, out=target, threads=threads)
     return out

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from . import execute, runners
-from .job import ITEM_BYTES, Array, Job, Runner
+from .job import HALVES, ITEM_BYTES, Array, Job, Runner
 from .libraries import Dtype, Operand
 from .model.cpu import default_threads
 from .model.halves import torch_is_faster
@@ -22,7 +22,6 @@ from .planning.paths import check_result_fits, find_tree
 from .signature import Signature, is_rearrangement, ordered_strides, result_dtype
 from .tree import Tree
 
-_HALVES = ("float16", "bfloat16")
 _DERIVED_PLANS = 8
 #: A cast by the library costs as much as this many more elements; and so many repay a kernel.
 _CAST_ELEMENTS, _COMPILED_CAST_ELEMENTS = 2048, 16384
@@ -78,7 +77,7 @@ class Call:
             _check_special(signature, name)
         only_moves = is_rearrangement(network) and signature.alpha is signature.beta is None
         computes_on_cpu = signature.device == "cpu" and not only_moves
-        widens = name in _HALVES and (options.strip_exponent or computes_on_cpu)
+        widens = name in HALVES and (options.strip_exponent or computes_on_cpu)
         work = "float32" if widens else name
         if signature.out is None and not only_moves:
             check_result_fits(network, work, signature.device)
@@ -93,7 +92,7 @@ class Call:
     def _choose_casts(self, direct: bool) -> None:
         """Set what is copied before the runner, what it converts itself, and what follows it."""
         signature, out = self.signature, self.signature.out
-        self._halves = self._work_name in _HALVES
+        self._halves = self._work_name in HALVES
         self._folds_alpha = signature.alpha is not None and not self._halves
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
         self._direct &= self._folds_alpha or signature.alpha is None

@@ -23,6 +23,7 @@ ITEM_BYTES = {
     "complex64": 8,
     "complex128": 16,
 }
+HALVES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)

@@ -120,3 +120,43 @@ def test_a_diagonal_with_more_labels_than_letters():
 def test_tensordot_takes_torchs_name_for_the_axes():
     a = np.arange(6.0).reshape(2, 3)
     assert np.array_equal(se.tensordot(a, a, dims=([0], [0])), a.T @ a)
+
+
+def test_out_may_be_another_mapping_of_an_operands_file(tmp_path, rng):
+    x = rng.random((300, 300))
+    x.tofile(tmp_path / "x")
+    read, write = [np.memmap(tmp_path / "x", x.dtype, mode, shape=x.shape) for mode in ("r", "r+")]
+    se.einsum("ij,jk", read, read.T[::-1], out=write)
+    np.testing.assert_allclose(read, x @ x.T[::-1])
+
+
+def test_a_sliced_ellipsis_axis_may_be_missing_from_a_later_call(rng):
+    sliced = se.plan("...j,jk->...k", (4, 6, 6), (6, 6), slices=144).info.sliced
+    plan = se.plan("...j,jk->...k", (4, 6, 6), (6, 6), sliced=sliced)
+    a, b = rng.random((5, 6)), rng.random((6, 6))
+    np.testing.assert_allclose(plan(a, b), a @ b)
+
+
+def test_masked_arrays_are_refused_wherever_they_are():
+    masked = np.ma.array([1.0, 2.0], mask=[0, 1])
+    for call in (
+        lambda: se.einsum("i->", masked),
+        lambda: se.einsum("ij->", [masked, masked]),
+        lambda: se.einsum("ijk->", [[masked], (masked,)]),
+        lambda: se.einsum("i->i", np.ones(2), out=masked),
+        lambda: se.permute(np.ones(2, object), out=masked.astype(object)),
+        lambda: se.permute(np.ones(2, "U3"), out=masked.astype("U3")),
+    ):
+        with pytest.raises(TypeError, match="(?i)masked"):
+            call()
+
+
+def test_sparse_tensors_are_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="(?i)sparse"):
+        se.einsum("ij,jk", torch.eye(3).to_sparse(), torch.eye(3))
+
+
+def test_tensordot_takes_its_axes_once():
+    with pytest.raises(TypeError, match="not both"):
+        se.tensordot(np.eye(2), np.eye(2), 1, dims=2)

@@ -175,3 +175,17 @@ def test_kept_memory_is_given_up_before_a_call_fails():
     print(se.einsum("a,b->ab", a, b, threads=1).sum())
     """
     assert run(code) == "16004000.0"
+
+
+def test_spawned_workers_share_a_cold_cache(tmp_path):
+    (script := tmp_path / "main.py").write_text(
+        f"""
+import multiprocessing
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(3) as pool:
+        pool.starmap(exec, [({CONTRACT!r}, dict())] * 3)
+    exec({CONTRACT!r})
+"""
+    )
+    environment = {**os.environ, "STRIDED_EINSUM_CACHE": str(tmp_path / "cache")}
+    assert subprocess.run([sys.executable, script], env=environment).returncode == 0

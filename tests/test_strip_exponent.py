@@ -144,3 +144,23 @@ def test_torch_vmap_gives_each_sample_its_exponent():
     np.testing.assert_allclose(host(torch.vmap(log_norm)(batch)), want)
     slopes = host(torch.vmap(torch.func.grad(log_norm))(batch)) * math.log(10) / 2
     np.testing.assert_allclose(slopes, [[1e300 / 3, 0], [0.12, 0.16], [0, 1e-300 / 3]])
+
+
+@pytest.mark.parametrize("digits", [200, -200])
+def test_the_gradient_of_a_zero_operand_is_in_range(digits):
+    x = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    y = torch.full((2,), 10.0**digits, dtype=torch.float64)
+    mantissa, exponent = se.einsum("i,i,i", x, y, y, strip_exponent=True)
+    mantissa.backward()
+    assert mantissa == 0
+    np.testing.assert_allclose(x.grad.log10() + exponent, 2 * digits)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_follows_the_exponent():
+    def whole(x):
+        mantissa, exponent = se.einsum("ij,ji", x, x, strip_exponent=True)
+        return mantissa * 10**exponent
+
+    x = torch.ones(2, 2, dtype=torch.float64)
+    assert torch.isclose(torch.jit.trace(whole, x)(30 * x), x.new_tensor(3600))

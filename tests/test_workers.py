@@ -129,3 +129,14 @@ def test_torch_devices_share_slices(rng):
     near(p(a, b, c), host(a @ b @ c), a)
     with pytest.raises(TypeError, match="torch tensors"):
         se.einsum("a,a", np.ones(3), np.ones(3), devices=["cpu"])
+
+
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing"])
+def test_workers_see_views_of_a_mapped_file_as_they_are(tmp_path, rng, backend):
+    x = rng.random((60, 60))
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="c")
+    mapped[0] = 5  # which the file does not hold
+    with joblib.parallel_config(backend=backend, n_jobs=2):
+        for view in (mapped, mapped.T, mapped[::-1], mapped[1::2].T[:, :20].T):
+            np.testing.assert_allclose(se.einsum("ij,jk", view, x, slices=4), view @ x)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -35,12 +36,24 @@ class Stripped:
     engine: Engine
     value: Callable[[Sequence[Tensor]], tuple[Tensor, float]]
 
+    def __repr__(self) -> str:
+        return "Stripped"  # `jit.trace` compares the text of two traces
+
     def __call__(self, operands: Sequence[Tensor]) -> tuple[Tensor, float | Tensor]:
-        """`(mantissa, exponent)`. Under `vmap` the exponent is a tensor, and each sample's own."""
+        """`(mantissa, exponent)`. Under `vmap` and `jit.trace` the exponent is a tensor."""
         if not modes.functions_transform():
             raise NotImplementedError("strip_exponent does not support functionalize or nested jvp")
         mantissa, exponent = _Holes.apply(self, (len(operands),), None, *operands, None)
-        return mantissa, exponent if modes.batch_sizes() else exponent.item()
+        varies = modes.batch_sizes() or torch.jit.is_tracing()
+        return mantissa, exponent if varies else exponent.item()
+
+    def digits_of_zero(self, operands: Sequence[Tensor]) -> float:
+        """Any exponent suits a zero result. This one keeps a zero operand's gradient in range."""
+        filled = [x if x.any() else torch.ones_like(x) for x in operands]
+        with suppress(OverflowError):
+            if not all(map(operator.is_, filled, operands)):
+                return self.value(filled)[1]
+        return 0.0
 
     def holes(self, holes: Sequence[int], digits: int, slots: Sequence[Any]) -> list[Tensor]:
         """For each hole, the contraction of the other slots, divided by `10**digits`."""
@@ -95,6 +108,8 @@ class _Holes(torch.autograd.Function):
         if exponent is not None:
             return *job.holes(holes, int(exponent), slots), exponent.clone()
         mantissa, digits = job.value(slots[:-1])
+        if not digits and not mantissa.any():
+            digits = job.digits_of_zero(slots[:-1])
         return mantissa.detach(), torch.tensor(digits, dtype=torch.float64, device="cpu")
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter, methodcaller
@@ -20,7 +21,6 @@ permute = np.ndarray.transpose
 as_dtype = np.dtype
 can_cast = np.can_cast
 broadcast = np.broadcast_to
-may_overlap = np.may_share_memory
 #: With its exact type, all that a plan depends on. Proxies fake `__class__`, so that is no part.
 layout_key = attrgetter("shape", "strides", "dtype")
 
@@ -31,14 +31,40 @@ def as_array(value: Any, name: str) -> Array:
     if kind is np.ndarray:
         return value
     protocol = getattr(kind, "__array_function__", np.ndarray.__array_function__)
-    masked = isinstance(value, np.ndarray) and hasattr(value, "mask")
     opaque = hasattr(value, "shape") and not hasattr(value, "__array__") and kind is not memoryview
-    if masked or opaque or protocol is not np.ndarray.__array_function__:
+    if _is_masked(value) or opaque or protocol is not np.ndarray.__array_function__:
         raise TypeError(
             f"{name} is a {kind.__module__}.{kind.__qualname__}, which is not supported: "
             "convert it to a NumPy array or a torch tensor"
         )
-    return np.asarray(value)
+    array = np.asarray(value)
+    if _holds_masked(value, array.ndim):
+        raise TypeError(f"{name} holds a masked array, which is not supported: fill it first")
+    return array
+
+
+def _is_masked(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
+def _holds_masked(value: Any, depth: int) -> bool:
+    """Whether nested lists have a masked array above their last level, which holds the numbers."""
+    if depth < 2 or not isinstance(value, list | tuple):
+        return False
+    return any([_is_masked(item) or _holds_masked(item, depth - 1) for item in value])
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    """Two mappings of one file overlap at different addresses."""
+    if np.may_share_memory(a, b):
+        return True
+    return a.base is not None and (file := _file(a)) is not None and file == _file(b)
+
+
+def _file(array: Any) -> str | None:
+    while array is not None and not isinstance(array, np.memmap):
+        array = getattr(array, "base", None)
+    return None if array is None or array.filename is None else os.path.realpath(array.filename)
 
 
 def is_number(value: Any) -> bool:

@@ -108,7 +108,10 @@ def _adopted(tree: Tree, network: Network, options: PathOptions) -> Tree:
         blocks = dict(_named_blocks(network, own))
     elif not options.sliced:
         return tree
-    for label, block in _named_blocks(network, options.sliced):
+    # An axis under the planned operands' ellipsis may be missing from these.
+    gone = {*map(str, tree.network.names)} - {*map(str, network.names)}
+    sliced = [(name, block) for name, block in options.sliced if str(name) not in gone]
+    for label, block in _named_blocks(network, sliced):
         blocks[label] = min(block, blocks.get(label, block))
     return Tree(network, tree.merges, tuple(blocks.items()))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..api import einsum
 from ..equation import Subscripts, parse
-from ..job import Array
+from ..job import HALVES, Array
 from ..libraries.numpy import is_number
 from ..network import Network
 from ..options import Options
@@ -55,7 +55,7 @@ class FoldedPlan(Plan):
         self._suits = {tuple([whole.operands[i].dtype for i in self._free]): True}
 
         varies = [cut or i not in constants for i, cut in enumerate(Costs(tree).varies[:count])]
-        if self._dtype in ("float16", "bfloat16") or whole.options.strip_exponent:
+        if self._dtype in HALVES or whole.options.strip_exponent:
             varies = [True] * count  # a folded intermediate would be rounded, or overflow
         for a, b in tree.merges:
             varies.append(varies[a] or varies[b])

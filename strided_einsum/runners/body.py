@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..job import Array, Job, Runner
+from ..job import HALVES, Array, Job, Runner
 from ..libraries import library
 from ..planning.slices import Window, index_of, window
 from .stripped import compile_job
@@ -28,7 +28,7 @@ class Body:
         ]
         self._runners: dict[tuple[tuple[int, ...], bool], Runner] = {}
         #: Half precision would drown the later terms of a long sum.
-        self.widens = job.dtype in ("float16", "bfloat16")
+        self.widens = job.dtype in HALVES
         self._wide = library(job.library).as_dtype("float32")
 
     def runner(self, ranges: Window, direct: bool) -> Runner:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from .. import pool
 from ..job import Array, Job
@@ -31,7 +34,19 @@ def totals(
         return _on_devices(body, operands, batches, devices)
     if pool.configured_workers() == 1:
         return None
-    return _on_workers(Cargo(body.job, body.strips, list(operands)), batches)
+    return _on_workers(Cargo(body.job, body.strips, list(map(_unmapped, operands))), batches)
+
+
+def _unmapped(x: Any) -> Any:
+    """A view of `x` that does not tell whether its memory is a file's.
+
+    joblib would open that file again in each worker, and it gets strided views of it wrong.
+    """
+    if type(x) is Scaled:
+        return replace(x, array=_unmapped(x.array))
+    if not isinstance(x, np.ndarray) or x.base is None:
+        return x
+    return np.asarray(SimpleNamespace(__array_interface__=x.__array_interface__, owner=x))
 
 
 @dataclass(eq=False)

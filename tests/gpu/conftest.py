@@ -1,5 +1,8 @@
 import importlib.util
 
+import pytest
+from support.programs import watch_gpu
+
 # These tests run on the card that `EINSUM_DEVICE` names, or else in Triton's interpreter.
 if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
     collect_ignore = [
@@ -9,3 +12,8 @@ if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
         "test_gpu_routes.py",
         "test_gpu_gradients.py",
     ]
+else:
+
+    @pytest.fixture(autouse=True)
+    def checked_gpu_programs(monkeypatch):
+        watch_gpu(monkeypatch)

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from strided_einsum_kernels.gpu.specs import LoopSpec
 
-from ...job import ITEM_BYTES
+from ...job import HALVES, ITEM_BYTES
 from ...model.gpu.loops import LINE_BYTES, REDUCE, leading, loop_seconds
-from ...model.gpu.tiles import HALVES
 from ...planning.axes import Axis, extent, fuse
 from .direct import plan_direct
 from .groups import Groups, K, M, ceil_div, cut, fastest_stride, make_dense, merged

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
+from ...job import HALVES
+
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -166,7 +168,7 @@ def gpu_rates(device: Gpu | str, dtype: str) -> Rates:
     """The sustained rates at which path search prices steps on a GPU."""
     gpu = find_gpu(device)
     peaks = gpu.peaks
-    if dtype in ("float16", "bfloat16"):
+    if dtype in HALVES:
         peak = peaks.half or peaks.vector_single
     elif dtype in ("float32", "complex64"):
         peak = peaks.single or peaks.vector_single

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...job import ITEM_BYTES
+from ...job import HALVES, ITEM_BYTES
 from .hardware import Gpu
 
-HALVES = ("float16", "bfloat16")
 SINGLES = ("float32", "complex64")
 GEMM_DTYPES = (*HALVES, *SINGLES, "float64", "complex128")
 

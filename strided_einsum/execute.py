@@ -6,12 +6,14 @@ from importlib import import_module
 from typing import Any
 
 from .backends import array
-from .job import ITEM_BYTES, Job, Runner
+from .job import HALVES, ITEM_BYTES, Job, Runner
 
 #: One step that the library is predicted to finish in this time is not worth compiling.
 _SMALL_SECONDS = 30e-6
 #: Nor are two, which have cost a search already, if they take no longer than a compiled call.
 _TINY_SECONDS = 6e-6
+#: A GPU copies or sums so many elements in less time than the host takes to launch our kernels.
+_FEW_ELEMENTS = 1 << 20
 
 
 def backend_name(device: str, dtype: str, engine: str) -> str:
@@ -32,4 +34,15 @@ def compile_job(job: Job) -> Runner:
         runner = array.compile_job(job)
         if runner.predicted_seconds < (_SMALL_SECONDS if len(job.strides) < 3 else _TINY_SECONDS):
             return runner
+    if backend == "gpu" and job.engine == "auto" and _is_one_short_call(job):
+        return array.compile_job(job)
     return load_backend(backend).compile_job(job)
+
+
+def _is_one_short_call(job: Job) -> bool:
+    """Whether the job is a small copy or sum that torch does in one call, rounding only once."""
+    network = job.tree.network
+    term, *others = network.inputs
+    if others or len({*term}) < len(term) or network.size(term) > _FEW_ELEMENTS:
+        return False
+    return not (job.dtype.startswith(("bool", "uint")) or job.accumulate and job.dtype in HALVES)

@@ -272,6 +272,14 @@ def test_copies_and_partial_sums_obey_a_memory_limit(monkeypatch, equation, shap
     assert se.plan(equation, *operands, memory_limit="8MiB").info.peak_bytes <= 8 << 20
 
 
+def test_only_small_plain_copies_and_sums_are_left_to_torch(monkeypatch):
+    monkeypatch.setattr(backend, "find_gpu", lambda device: GPU)
+    monkeypatch.setattr(execute, "backend_name", lambda *job: "gpu")
+    for equation, side, want in [("ab->a", 99, True), ("ab->a", 1999, False), ("aa->", 99, False)]:
+        (step,) = se.plan(equation, torch.empty(side, side, device=DEVICE)).steps()
+        assert step.kernel.startswith("torch.") == want
+
+
 def test_products_are_fused_into_their_consumer(rng):
     equation = "abcd,ab,bc,cd,de->abce"
     operands = tensors(rng, equation, dict(a=9, b=11, c=13, d=3, e=2), "complex128")

@@ -30,12 +30,17 @@ class ArrayRunner:
 
         only = self._steps[-1]
         self._sole = only[0] if only[1] == tuple(range(len(network.inputs))) else None
+        term, self._view = network.inputs[0], None
+        if len(network.inputs) == 1 and {*term} == {*network.output}:
+            self._view = self._library.viewer(term, network.output)
         self._reports = builder.reports
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
         self.workspace_bytes = 3 * max(map(network.size, labels)) * ITEM_BYTES.get(job.dtype, 16)
 
     def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:
-        if self._sole:
+        if self._view and out is not None:
+            result = self._view(*operands)
+        elif self._sole:
             result = self._sole(*operands)
         else:
             values = list(operands)

@@ -101,7 +101,7 @@ def draw_array(rng, shape, dtype, writable=False, special=None):
         swapped=rng.random() < 0.02,
         guard_at_end=rng.random() < 0.5,
     )
-    if max(map(abs, layout.strides(shape)), default=0) > 1 << 27:  # too sparse to allocate
+    if np.abs(layout.strides(shape)) @ np.array(shape) > 1 << 26:  # too sparse to allocate
         layout = dataclasses.replace(layout, steps=(1,) * rank)
     array, memory = laid_out(values, layout)
     array.flags.writeable = writable

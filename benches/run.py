@@ -28,7 +28,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--no-limits", action="store_true", help="skip the plain GEMMs and the copy")
     add("--all-peers", action="store_true", help="print every peer's time, and why any failed")
     add("--label", help="what benches.plot calls this run")
-    session.add_arguments(parser, budget=0.5)
+    session.add_arguments(parser, budget=0.5, rounds=0)
     args = parser.parse_args(argv)
     if args.backward:
         args.tensors = args.no_limits = True
@@ -128,6 +128,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     gemm = "gemm" if args.device == "cpu" else "gemm+torch"
     for engine in ([] if args.peers_only else [ours]) + list(session.peers(args)):
         results.run(engine, cases)
+    if args.rounds:
+        first = [compare(x, results.runs.get(x.key, {}), ours, session.peers(args)) for x in cases]
+        results.alternate([(c.case, [ours, c.peer]) for c in first if c.ratio], args.rounds)
     if not args.no_limits:
         limits = [limit_cases(case) for case in cases]
         results.run(gemm, cases + [limit["gemm"] for limit in limits if "gemm" in limit])

@@ -23,14 +23,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--largest", type=float, default=1e8, help="the most elements in a tensor")
     add("--routes", nargs="+", choices=ROUTES, default=ROUTES, help="default: all")
-    add(
-        "--rounds",
-        type=int,
-        default=3,
-        help="of timing us and the fastest peer in turn, at the end",
-    )
     add("--worst", type=int, default=20, help="how many calls to list for each route")
-    session.add_arguments(parser, budget=0.02)
+    session.add_arguments(parser, budget=0.02, rounds=3)
     return parser.parse_args(argv)
 
 

@@ -27,7 +27,7 @@ from .worker import Worker
 Runs = dict[str, dict[str, Run]]
 
 
-def add_arguments(parser: argparse.ArgumentParser, budget: float) -> None:
+def add_arguments(parser: argparse.ArgumentParser, budget: float, rounds: int) -> None:
     """The options that every benchmark on this harness has."""
     add = parser.add_argument
     add("--device", default="cpu", help="cpu, cuda, xpu, cuda:1, ...")
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, budget: float) -> None:
     add("--skip", nargs="+", default=[], metavar="PATTERN", help="names to leave out")
     add("--piece", default="1/1", metavar="I/N", help="keep every Nth case, from the Ith")
     add("--budget", type=float, default=budget, help="seconds of timed calls per case and engine")
+    add("--rounds", type=int, default=rounds, help="of timing us and the fastest peer in turn")
     add("--timeout", type=float, default=60, help="seconds after which a call is given up")
     add("--stop-after", type=float, default=math.inf, metavar="SECONDS", help="then use --resume")
     add("--save", type=Path, metavar="JSON", help="write the results here as they come")
@@ -136,7 +137,8 @@ class Session:
                 turns = [[workers[name].measure(case) for name in engines] for _ in range(rounds)]
                 for name, own in zip(engines, zip(*turns)):
                     own = sorted(own, key=lambda run: run.get("seconds", -1))
-                    runs[name] = own[0 if "error" in own[0] else rounds // 2] | {"alternated": True}
+                    kept = {"alternated": True, "first_seconds": runs[name].get("first_seconds")}
+                    runs[name] = own[0 if "error" in own[0] else rounds // 2] | kept
                 self.save()
 
     def save(self) -> None:

@@ -160,8 +160,8 @@ def check(seed):
         want, scale = alpha * want + beta * old, abs(alpha) * scale + abs(beta * old)
     call = functools.partial(call, **case.scalars)
 
-    workers = joblib.parallel_config(backend="threading", n_jobs=2)
-    with workers if pick.random() < 0.15 else contextlib.nullcontext():
+    workers = functools.partial(joblib.parallel_config, backend="threading", n_jobs=2)
+    with workers() if pick.random() < 0.15 else contextlib.nullcontext():
         try:
             got = call(*operands)
         except OverflowError:

@@ -140,3 +140,9 @@ def test_workers_see_views_of_a_mapped_file_as_they_are(tmp_path, rng, backend):
     with joblib.parallel_config(backend=backend, n_jobs=2):
         for view in (mapped, mapped.T, mapped[::-1], mapped[1::2].T[:, :20].T):
             np.testing.assert_allclose(se.einsum("ij,jk", view, x, slices=4), view @ x)
+
+
+def test_workers_move_slices_of_half_precision():
+    a = np.arange(24, dtype="f2").reshape(4, 6)
+    with joblib.parallel_config(backend="threading", n_jobs=2):
+        assert np.array_equal(se.einsum("ij->ji", a, sliced={"i": 2}, order="C"), a.T)

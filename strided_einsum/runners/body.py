@@ -27,8 +27,8 @@ class Body:
             item for item in enumerate(tree.network.inputs) if sliced.intersection(item[1])
         ]
         self._runners: dict[tuple[tuple[int, ...], bool], Runner] = {}
-        #: Half precision would drown the later terms of a long sum.
-        self.widens = job.dtype in HALVES
+        #: Half precision would drown the later terms of a long sum. NumPy's is only ever moved.
+        self.widens = job.dtype in HALVES and job.library == "torch"
         self._wide = library(job.library).as_dtype("float32")
 
     def runner(self, ranges: Window, direct: bool) -> Runner:

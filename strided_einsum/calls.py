@@ -13,11 +13,12 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from . import execute, runners
+from .casts import compact_strides, converter
 from .job import HALVES, ITEM_BYTES, Array, Job, Runner
 from .libraries import Dtype, Operand
 from .model.cpu import default_threads
 from .model.halves import torch_is_faster
-from .planning.axes import c_strides, strides_in_order
+from .planning.axes import c_strides
 from .planning.paths import check_result_fits, find_tree
 from .signature import Signature, is_rearrangement, ordered_strides, result_dtype
 from .tree import Tree
@@ -97,13 +98,17 @@ class Call:
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
         self._direct &= self._folds_alpha or signature.alpha is None
         self._copies = {
-            position: _compact_strides(operand)
+            position: compact_strides(signature, position)
             for position, operand in enumerate(signature.operands)
             if not operand.plain or operand.dtype != self.work_dtype
         }
         self._result_at = len(signature.operands) + self._folds_alpha
         self._stored = self._compiled_casts()
         self._copies = {i: x for i, x in self._copies.items() if i not in self._stored}
+        self._converters = [
+            (i, converter(signature, i, self._casts(signature.operands[i].dtype)))
+            for i in self._copies
+        ]
         #: Whether the runner's result is still to be rounded to `dtype`.
         self._narrows = self.dtype != self.work_dtype and self._result_at not in self._stored
 
@@ -124,7 +129,9 @@ class Call:
         if out is None or not self._direct:
             return self._deliver(self.runner(inputs), out, alpha, beta)
         if beta != 0 and beta != 1:
-            out *= beta if type(beta) is float else library.scalar(beta, self.work_dtype, device)
+            if scaled_into := getattr(self.runner, "scaled_into", None):
+                return scaled_into(inputs, out, beta)
+            library.scale(out, beta)
         self.runner(inputs, out)
         return out
 
@@ -213,22 +220,9 @@ class Call:
 
     def _inputs(self, operands: Sequence[Array]) -> list[Array]:
         inputs = list(operands)
-        for position, strides in self._copies.items():
-            inputs[position] = self._convert(inputs[position], strides)
+        for position, convert in self._converters:
+            inputs[position] = convert(inputs[position])
         return inputs
-
-    def _convert(self, operand: Array, strides: tuple[int, ...]) -> Array:
-        """A plain copy of `operand` in the working dtype. Broadcast axes stay broadcast."""
-        library, device = self.signature.library, self.signature.device
-        shape = operand.shape
-        if 0 in strides:
-            operand = operand[tuple([slice(None if stride else 1) for stride in strides])]
-        dense = [stride or 1 for stride in strides]
-        for dtype in self._casts(operand.dtype):
-            copy = library.empty(operand.shape, dense, dtype, device)
-            library.assign(copy, operand)
-            operand = copy
-        return library.broadcast(operand, shape) if 0 in strides else operand
 
     def _casts(self, dtype: Dtype) -> list[Dtype]:
         """An operand is rounded to the result's dtype even where the arithmetic is wider."""
@@ -289,12 +283,6 @@ def _left_to_torch(signature: Signature, tree: Tree, dtype: str) -> bool:
         and not (options.strip_exponent or options.path.limits_memory or tree.blocks)
         and torch_is_faster(signature.network, dtype)
     )
-
-
-def _compact_strides(operand: Operand) -> tuple[int, ...]:
-    """Dense strides in the operand's own axis order, with its zero strides kept."""
-    moving = [axis for axis, stride in enumerate(operand.strides) if stride]
-    return strides_in_order(operand.shape, sorted(moving, key=lambda i: abs(operand.strides[i])))
 
 
 def _item(result: Array) -> Any:

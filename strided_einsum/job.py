@@ -67,7 +67,11 @@ class StepReport:
 
 
 class Runner(Protocol):
-    """A compiled job. It holds no operand between calls, and threads may share it."""
+    """A compiled job. It holds no operand between calls, and threads may share it.
+
+    One that can multiply `out` by a number while it adds to it has `scaled_into(operands, out,
+    beta)` too.
+    """
 
     workspace_bytes: int
     predicted_seconds: float

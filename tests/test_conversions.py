@@ -50,6 +50,16 @@ def test_only_the_diagonal_and_one_copy_of_a_broadcast_are_converted():
     assert plan.info.peak_bytes < a.nbytes / 4
 
 
+@pytest.mark.parametrize("engine", ["array", "compiled"])
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_a_copied_operand_is_only_its_diagonal(wrap, engine):
+    # The whole operand would take 48 TB as float64.
+    line = np.arange(3_000_000, dtype="f4")
+    a = wrap(np.lib.stride_tricks.as_strided(line, (1_000_000, 6, 1_000_000), (4, 4, 4)))
+    got = se.einsum("aba->b", a, dtype="float64", engine=engine, memory_limit="1GB")
+    assert got.tolist() == [999_999e6 + 1e6 * b for b in range(6)]
+
+
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
 def test_torch_accumulates_into_wide_unsigned_integers(dtype):
     a, out = torch.ones(3, 3, dtype=dtype), torch.ones(3, 3, dtype=dtype)

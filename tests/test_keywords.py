@@ -3,13 +3,26 @@
 import numpy as np
 import pytest
 from support.libraries import cases, table
-from support.operands import draw, frozen, make, off_by_bytes, swapped
+from support.operands import draw, frozen, host, make, off_by_bytes, swapped
 from support.oracle import agree, expect, refused, verify
 
 import strided_einsum as se
 
 
 class TestOut:
+    @cases("engine", ["array", "compiled"])
+    @cases("library", ["np", "torch"])
+    @cases("n", [3, 301])
+    @cases("equation", ["ab->ab", "ab->ba", "ab->a", "ab,bc->ca", "ab,ab->"])
+    def test_is_scaled_by_each_calls_own_beta(self, rng, equation, n, library, engine):
+        operands = make(rng, library, [(n, n)] * (1 + equation.count(",")), "complex128")
+        product = np.einsum(equation, *map(host, operands), optimize=True)
+        (out,) = make(rng, library, [product.shape], "complex128")
+        for beta in (0.5, -3.0, 2 - 1j, 1j, 1):
+            want = product + beta * host(out)
+            se.einsum(equation, *operands, out=out, beta=beta, engine=engine)
+            np.testing.assert_allclose(host(out), want, rtol=1e-9)
+
     @cases("n", [4, 96])
     @cases("slot", [0, 1])
     def test_is_an_operand(self, rng, slot, n):

@@ -116,11 +116,23 @@ def maker(
     return partial(new, shape, dtype, None, 0, tuple([s * dtype.itemsize for s in strides]))
 
 
+def caster(dtype: Dtype) -> Callable[[Array], Array]:
+    """What copies a dense array to `dtype`, in the same layout."""
+    return methodcaller("astype", dtype)
+
+
 def assign(target: Array, source: Any) -> None:
     np.copyto(target, source, casting="unsafe")
 
 
-def add_into(target: Array, source: Array) -> Array:
+def scale(target: Array, factor: Any) -> None:
+    target *= factor if type(factor) is float else scalar(factor, target.dtype, "cpu")
+
+
+def add_into(target: Array, source: Array, beta: Any = 1) -> Array:
+    """`target = source + beta * target`."""
+    if beta != 1:
+        scale(target, beta)
     return np.add(target, source, out=target)
 
 

@@ -7,6 +7,7 @@ import math
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,11 @@ def maker(
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device(device))
 
 
+def caster(dtype: Dtype) -> Callable[[Array], Array]:
+    """What copies a dense tensor to `dtype`, in the same layout."""
+    return methodcaller("to", dtype=dtype)
+
+
 def assign(target: Array, source: Any) -> None:
     if isinstance(source, torch.Tensor):
         target.copy_(source)
@@ -114,8 +120,17 @@ def assign(target: Array, source: Any) -> None:
         target.fill_(source)
 
 
-def add_into(target: Array, source: Array) -> Array:
-    """torch cannot add its wide unsigned integers, but signed ones wrap alike."""
+def scale(target: Array, factor: Any) -> None:
+    target.mul_(factor if type(factor) is float else scalar(factor, target.dtype, target.device))
+
+
+def add_into(target: Array, source: Array, beta: Any = 1) -> Array:
+    """`target = source + beta * target`."""
+    if beta != 1:
+        if target.is_floating_point() or target.is_complex():
+            return torch.add(source, target, alpha=beta, out=target)
+        scale(target, beta)
+    # torch cannot add its wide unsigned integers, but signed ones wrap alike.
     if signed := _SIGNED.get(target.dtype):
         return target.view(signed).add_(source.view(signed)).view(target.dtype)
     return target.add_(source)

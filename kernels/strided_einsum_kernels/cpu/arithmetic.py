@@ -36,6 +36,11 @@ class Arithmetic:
         scalar = self._f.load(f"<1 x {self._scalar}>", address + part * self._bits // 8)
         return self._truth(self._f.shuffle(scalar, [0] * self._count))
 
+    def repeated(self, address: Value) -> Value:
+        """The element at `address`, in every lane."""
+        element = self._f.load(f"<{self.parts} x {self._scalar}>", address)
+        return self._f.shuffle(element, [i % self.parts for i in range(self._count)])
+
     def spread(self, vector: Value, part: int) -> Value:
         """One part of each element of `vector`, in all of that element's positions."""
         if self.parts == 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import jit
 from .ir import WORD, Function
-from .ops import HEADER, POOL, SCRATCH, SCRATCH_BYTES, STATE, STATE_WORDS, THREADS, Op
+from .ops import BETA, HEADER, POOL, SCRATCH, SCRATCH_BYTES, STATE, STATE_WORDS, THREADS, Op
 from .pool import claimed
 from .signals import without_gil
 
@@ -34,7 +34,7 @@ def frame_bytes(tensors: int) -> int:
 
 @cache
 def entry(arrays: bool) -> Callable[[tuple[Any, ...]], None]:
-    """A function of `(launch's address, pool's or 0, workspace's, *tensors)`.
+    """A function of `(launch's address, pool's or 0, workspace's, beta's or 0, *tensors)`.
 
     The tensors are NumPy `arrays`, whose data Python could find only at a microsecond each, or else
     addresses. The function releases the GIL, and raises what a signal raises.
@@ -45,19 +45,19 @@ def entry(arrays: bool) -> Callable[[tuple[Any, ...]], None]:
 @jit.kernel(1)
 def _run(f: Function, arrays: bool) -> None:
     (items,) = f.arguments
-    launch, pool, workspace = [
+    launch, pool, workspace, beta = [
         f.call("PyLong_AsLongLong", "i64", f.call("PyTuple_GetItem", "i64", items, f.word(i)))
-        for i in range(3)
+        for i in range(4)
     ]
     state, frame = f.stack(STATE_WORDS), workspace + launch[_FRAME_AT]
     for words, count in ((state, STATE_WORDS), (frame, HEADER)):
         for i in range(count):
             words[i] = 0
     state[POOL], state[THREADS] = pool, launch[_THREADS]
-    state[SCRATCH_BYTES] = launch[_SCRATCH_BYTES]
+    state[SCRATCH_BYTES], state[BETA] = launch[_SCRATCH_BYTES], beta
     frame[SCRATCH], frame[STATE], frame[HEADER] = workspace + launch[_SCRATCH_AT], state, workspace
     with f.loop(0, launch[_TENSORS]) as tensor:
-        item = f.call("PyTuple_GetItem", "i64", items, tensor.index + 3)
+        item = f.call("PyTuple_GetItem", "i64", items, tensor.index + 4)
         # NumPy's C API fixes `data` as the first field after the object header.
         frame[tensor.index + HEADER + 1] = (
             (item + object.__basicsize__)[0] if arrays else f.call("PyLong_AsLongLong", "i64", item)

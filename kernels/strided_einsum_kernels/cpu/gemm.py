@@ -18,13 +18,13 @@ from typing import NamedTuple
 from . import jit, prefetch
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import BEGUN, Op, Ref, Table, resolve
+from .ops import BEGUN, BETA, STATE, Op, Ref, Table, resolve
 from .stream import finish_stores, stores
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
 IN_A, IN_B, IN_C, REPEATS, COLUMNS = range(5)
 _ENTRY = COLUMNS * WORD
-_ACCUMULATE, _FETCHES, _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 7, 8, 9, 11, 13, 15, 17
+_FETCHES, _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = 7, 8, 10, 12, 14, 16
 #: The terms between two rounds of prefetches.
 _LEG = 16
 
@@ -48,11 +48,11 @@ class Tile(NamedTuple):
     ahead: bool = False
     #: Whether to write C past the cache, if it starts on a line. Rows are then whole lines apart.
     streams: bool = False
+    #: Whether the sum starts from C, times the run's `BETA`, rather than from zero.
+    accumulates: bool = False
 
 
-def gemm(
-    tile: Tile, refs: Sequence[Ref], accumulate: bool, tables: Sequence[Table], fetches: float
-) -> Op:
+def gemm(tile: Tile, refs: Sequence[Ref], tables: Sequence[Table], fetches: float) -> Op:
     """The op for A, B and C at `refs`. C may overlap neither input.
 
     `tables` are the outer points, the columns and the rows (both in whole tiles) and the terms of
@@ -61,7 +61,7 @@ def gemm(
     """
     outer, columns, rows, terms = map(len, tables[:4])
     legs = outer * (columns // tile.columns) * (rows // tile.rows) * -(-terms // _LEG)
-    head = [_kernel(tile), *chain(*refs), accumulate, ceil(fetches / legs)]
+    head = [_kernel(tile), *chain(*refs), ceil(fetches / legs)]
     return Op.with_tables(head, tables)
 
 
@@ -69,7 +69,9 @@ def gemm(
 def _kernel(f: Function, tile: Tile) -> None:
     record, frame = f.arguments
     bases = resolve(record, frame, 3)
-    accumulate = (record[_ACCUMULATE] | frame[BEGUN]).compare("ne", 0)
+    beta, only_adds = frame[STATE][BETA], frame[BEGUN].compare("ne", 0)
+    if tile.accumulates:
+        only_adds = only_adds.op("or", beta.compare("eq", 0))
     with f.loop(record[_OUTER], record[_OUTER + 1], _ENTRY) as outer:
         a, b, c = [base + outer.index[i] for i, base in enumerate(bases)]
         with f.loop(record[_COLS], record[_COLS + 1], tile.columns * _ENTRY) as column_tile:
@@ -81,7 +83,7 @@ def _kernel(f: Function, tile: Tile) -> None:
                     _fetch_tile(f, c, rows, columns)
                 a_rows = [a + row[IN_A] for row in rows]
                 totals = _sum(f, tile, a_rows, b_columns, rows)
-                _store(f, tile, totals, c, rows, columns, accumulate)
+                _store(f, tile, totals, c, rows, columns, only_adds, beta)
     if tile.streams:
         finish_stores(f)
 
@@ -148,7 +150,8 @@ def _store(
     c: Value,
     rows: list[Value],
     columns: list[Value],
-    accumulate: Value,
+    only_adds: Value,
+    beta: Value,
 ) -> None:
     math = Arithmetic(f, tile.dtype, tile.lanes if tile.c == "kept" else 1)
 
@@ -160,12 +163,14 @@ def _store(
             for i, row in enumerate(c_rows):
                 yield i, totals[j * tile.rows + i], row + offset
 
-    for adding in f.branches(accumulate):
-        if adding:
+    for adding in f.branches(only_adds):
+        if adding or tile.accumulates:
             masks = [math.from_lane(row[REPEATS]) for row in rows]
+            factor = None if adding else math.repeated(beta)
             for i, total, address in cells():
                 old = math.load(address)
-                f.store(f.select(masks[i], math.add(old, total), old), address)
+                start = math.multiply(old, factor) if factor else old
+                f.store(f.select(masks[i], math.add(start, total), old), address)
             continue
         for store in stores(f, c, tile.streams):
             for _, total, address in cells():

@@ -21,9 +21,10 @@ from .ir import WORD, Value
 #: the state of the whole run; and where the next blocks of the first three refs begin.
 BEGUN, SCRATCH, STATE, AHEAD, HEADER = 0, 1, 2, 3, 6
 #: The state of a run: whether it is cancelled; its thread pool, or 0; the threads that it wants;
-#: one thread's scratch bytes (never 0); and of the calling thread its scratch, its Python state and
-#: its last look at signals.
-CANCELLED, POOL, THREADS, SCRATCH_BYTES, CALLER, THREAD_STATE, CHECKED, STATE_WORDS = range(8)
+#: one thread's scratch bytes (never 0); the address of the factor for what an accumulating op finds
+#: in its target, or 0; and of the calling thread its scratch, its Python state and its last look at
+#: signals.
+CANCELLED, POOL, THREADS, SCRATCH_BYTES, BETA, CALLER, THREAD_STATE, CHECKED, STATE_WORDS = range(9)
 
 LINE_BYTES = 64
 

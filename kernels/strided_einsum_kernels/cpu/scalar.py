@@ -8,7 +8,7 @@ from itertools import chain
 from . import jit
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import Op, Ref, resolve
+from .ops import BETA, STATE, Op, Ref, resolve
 
 #: The most results, and the most terms in each: the tables live on the stack.
 MAX_POINTS = 1024
@@ -40,7 +40,7 @@ def _kernel(f: Function, dtype: str, inputs: int) -> None:
     end = summed + record[_SUMMED_AXES] * _ENTRY
     points_end = _tabulate(f, points, resolve(record, frame, 3), kept, summed, math.item_bytes)
     terms_end = _tabulate(f, terms, [f.word(0)] * 2, summed, end, math.item_bytes)
-    accumulate = record[_ACCUMULATE].compare("ne", 0)
+    accumulate, beta = record[_ACCUMULATE].compare("ne", 0), frame[STATE][BETA]
     parts = math.parts if inputs == 2 else 1
     with f.loop(points, points_end, _ENTRY) as point:
         a, b, c = [point.index[i] for i in range(3)]
@@ -54,6 +54,9 @@ def _kernel(f: Function, dtype: str, inputs: int) -> None:
             ]
         total = math.combine(term.carried)
         for adding in f.branches(accumulate):
+            if adding:
+                with f.when(beta.compare("ne", 0)):
+                    f.store(math.multiply(math.load(c), math.repeated(beta)), c)
             f.store(math.add(math.load(c), total) if adding else total, c)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...job import ITEM_BYTES, Array, Job, StepReport
 from ...libraries import library
@@ -31,15 +32,16 @@ class ArrayRunner:
         only = self._steps[-1]
         self._sole = only[0] if only[1] == tuple(range(len(network.inputs))) else None
         term, self._view = network.inputs[0], None
-        if len(network.inputs) == 1 and {*term} == {*network.output}:
+        self._moves = len(network.inputs) == 1 and {*term} == {*network.output}
+        if self._moves and term != network.output:
             self._view = self._library.viewer(term, network.output)
         self._reports = builder.reports
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
         self.workspace_bytes = 3 * max(map(network.size, labels)) * ITEM_BYTES.get(job.dtype, 16)
 
-    def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:
-        if self._view and out is not None:
-            result = self._view(*operands)
+    def __call__(self, operands: Sequence[Array], out: Array | None = None, beta: Any = 1) -> Array:
+        if self._moves and out is not None:
+            result = self._view(*operands) if self._view else operands[0]
         elif self._sole:
             result = self._sole(*operands)
         else:
@@ -54,10 +56,12 @@ class ArrayRunner:
                 return result
             out = self._library.empty(result.shape, job.result_strides, result.dtype, job.device)
         if job.accumulate:
-            self._library.add_into(out, result)
+            self._library.add_into(out, result, beta)
         else:
             self._library.assign(out, result)
         return out
+
+    scaled_into = __call__
 
     def report(self) -> list[StepReport]:
         return list(self._reports)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from mmap import PAGESIZE
 from operator import methodcaller
+from typing import Any
 
 from strided_einsum_kernels.cpu.entry import entry, frame_bytes, launch
 from strided_einsum_kernels.cpu.pool import MAX_THREADS, POOL_OF_WORKERS
 
 from ...job import Array, Job, StepReport
+from ...libraries import library
 from ...planning.lowering import lower
 from ...program import Program
 from .. import workspace
@@ -44,12 +46,13 @@ class CpuRunner:
         self._threads, tensors = machine.threads, program.operands + 1
         self.workspace_bytes = scratch_at + self._threads * scratch_bytes + frame_bytes(tensors)
         self._launch = launch(op, self._threads, scratch_at, scratch_bytes, tensors)
-        self._arrays = job.library == "numpy"
+        self._arrays, self._dtype = job.library == "numpy", job.dtype
         self._enter, self._new = entry(self._arrays), Results(job, program.result_strides).new
         #: What the plan itself takes, which the plan cache counts.
         self.table_bytes = op.size_bytes
 
-    def __call__(self, operands: Sequence[Array], out: Array | None = None) -> Array:
+    def __call__(self, operands: Sequence[Array], out: Array | None = None, beta: int = 0) -> Array:
+        """`beta` is 0, or the address of a factor for `out`."""
         try:
             out = self._new() if out is None else out
             memory = workspace.borrow(self.workspace_bytes)
@@ -59,9 +62,13 @@ class CpuRunner:
             memory = workspace.borrow(self.workspace_bytes)
         tensors = (*operands, out) if self._arrays else map(_DATA_POINTER, (*operands, out))
         pool = self._threads > 1 and POOL_OF_WORKERS.wake(self._threads)
-        self._enter((self._launch.address, pool, memory.address, *tensors))
+        self._enter((self._launch.address, pool, memory.address, beta, *tensors))
         workspace.give_back(memory)
         return out
+
+    def scaled_into(self, operands: Sequence[Array], out: Array, beta: Any) -> Array:
+        factor = library("numpy").scalar(beta, self._dtype, "cpu")
+        return self(operands, out, factor.ctypes.data)
 
     def report(self) -> list[StepReport]:
         return list(self._reports)

@@ -73,10 +73,10 @@ def tiled(
     outer_table, ops = _table(outer, item), []
     for tile_columns, some_columns in _whole_tiles(_table(columns, item), wide):
         for tile_rows, some_rows in _whole_tiles(row_table, tall):
-            tile = Tile(machine.dtype, width, tile_rows, tile_columns, *flags)
+            tile = Tile(machine.dtype, width, tile_rows, tile_columns, *flags, accumulate)
             share = len(some_rows) * len(some_columns) / (len(row_table) * breadth)
             tables = [outer_table, some_columns, some_rows, *sum_tables]
-            ops.append(gemm(tile, refs, accumulate, tables, fetches * share))
+            ops.append(gemm(tile, refs, tables, fetches * share))
     return sequence(ops)
 
 

@@ -1,0 +1,54 @@
+"""Copies of the operands that a backend cannot read as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from .job import Array
+from .libraries import Dtype
+from .planning.axes import strides_in_order
+from .signature import Signature
+
+
+def compact_strides(signature: Signature, position: int) -> tuple[int, ...]:
+    """The strides of an operand's copy: dense, and in the operand's own axis order.
+
+    Only the elements that the call reads are copied, once each. So a broadcast axis keeps its
+    stride of 0, and a diagonal moves along its first axis alone.
+    """
+    operand, term = signature.operands[position], signature.network.inputs[position]
+    steps: dict[int, int] = {}
+    for label, stride in zip(term, operand.strides):
+        steps[label] = steps.get(label, 0) + abs(stride)
+    moving = sorted([label for label in steps if steps[label]], key=steps.__getitem__)
+    return strides_in_order(operand.shape, list(map(term.index, moving)))
+
+
+def converter(
+    signature: Signature, position: int, dtypes: Sequence[Dtype]
+) -> Callable[[Array], Array]:
+    """What makes a plain copy of an operand with `compact_strides`, in each of `dtypes` in turn."""
+    library, device, operand = signature.library, signature.device, signature.operands[position]
+    strides, term = compact_strides(signature, position), signature.network.inputs[position]
+    repeats = 0 in strides
+    if operand.plain and operand.strides == strides and not repeats and len(dtypes) == 1:
+        return library.caster(dtypes[0])
+    labels = list(dict.fromkeys(term))
+    diagonal = library.viewer(term, labels) if len(labels) < len(term) else None
+    distinct = tuple(
+        [
+            slice(None if stride else 1) if term.index(label) == axis else None
+            for axis, (label, stride) in enumerate(zip(term, strides))
+        ]
+    )
+    dense = [stride or 1 for stride in strides]
+
+    def convert(array: Array) -> Array:
+        source = (diagonal(array) if diagonal else array)[distinct] if repeats else array
+        for dtype in dtypes:
+            copy = library.empty(source.shape, dense, dtype, device)
+            library.assign(copy, source)
+            source = copy
+        return library.broadcast(source, array.shape) if repeats else source
+
+    return convert

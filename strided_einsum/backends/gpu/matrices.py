@@ -15,7 +15,7 @@ from ...model.gpu.gemm import choose, least_seconds, vendor_seconds
 from ...model.gpu.hardware import Gpu
 from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.problem import Problem
-from ...model.gpu.tiles import Tile, footprint, register_cap
+from ...model.gpu.tiles import Tile, footprint, is_asynchronous, register_cap
 from ...planning.axes import extent
 from .arrangements import (
     SIDES,
@@ -112,7 +112,9 @@ def gemm_tasks(
     fold = fold_rows(tile.block_m, problem)
     sizes = {BATCH: 1, M: tile.block_m // fold, N: tile.block_n, K: tile.block_k, FOLD: fold}
     spec = GemmSpec(
-        tensors=tuple([_access(nest, groups, problem, tile, sizes, i, fast[i]) for i in (A, B, C)]),
+        tensors=tuple(
+            [_access(gpu, nest, groups, problem, tile, sizes, i, fast[i]) for i in (A, B, C)]
+        ),
         accumulate=nest.accumulate,
         block_m=tile.block_m,
         block_n=(main := 1 << tile.block_n.bit_length() - 1),
@@ -139,6 +141,7 @@ def gemm_tasks(
 
 
 def _access(
+    gpu: Gpu,
     nest: Nest,
     groups: Groups,
     problem: Problem,
@@ -155,9 +158,10 @@ def _access(
     dtype, vector = nest.target if i == C else nest.source, min(matrix.vector, sizes[fast])
     described = tile.descriptors and matrix.plain
     # Lanes that repeat the last element pay only among A's narrow loads: few of those are past the
-    # edge, and L1 serves them.
+    # edge, and L1 serves them. But an asynchronous copy serves the lanes of one address in turn.
+    in_turn = fast != K and is_asynchronous(gpu, vector * ITEM_BYTES[dtype])
     found = access(groups, i, dtype, fast, vector, modes)
-    return replace(found, masked=i != A or found.is_widest, described=described)
+    return replace(found, masked=i != A or found.is_widest or in_turn, described=described)
 
 
 def _options(gpu: Gpu, tile: Tile, occupancy: int) -> tuple[tuple[str, Any], ...]:

@@ -8,57 +8,62 @@ from .hardware import Gpu
 
 
 class Constants(NamedTuple):
-    """In cycles, unless they are ratios. Fitted on an H100 by `benches/gpu_fit.py`."""
+    """In cycles, unless they are ratios. Fitted on an H100 and an H200 by `benches/gpu_fit.py`."""
 
     wgmma: float = 1.0  # cycles taken per cycle at the peak rate, by kind of instruction
-    mma: float = 5.65  # which only tiles too small to fill the matrix units use
-    double: float = 1.14
-    fragment: float = 0.633  # per 128 bytes that matrix instructions read from shared memory
-    wgmma_fragment: float = 1.21
-    conflict: float = 2.48  # times that, for 8-byte elements that do not run along K
-    widen: float = 2.95  # times that, for fragments that are widened to float64
-    load: float = 4.56  # per load instruction of a warp
-    staged_load: float = 3.36  # the same, through registers
+    mma: float = 5.84  # which only tiles too small to fill the matrix units use
+    double: float = 1.19
+    uneven: float = (
+        1.13  # times those, for two blocks that share their rows among warps differently
+    )
+    spill: float = 1.04  # and for a tile that leaves no registers spare
+    fragment: float = 0.697  # per 128 bytes that matrix instructions read from shared memory
+    wgmma_fragment: float = 1.16
+    conflict: float = 2.72  # times that, for 8-byte elements that do not run along K
+    widen: float = 2.68  # times that, for fragments that are widened to float64
+    load: float = 4.43  # per load instruction of a warp
+    staged_load: float = 3.61  # the same, through registers
     gather: float = 1.81  # times those, when K is looked up
-    read_sector: float = 0.558
-    read_line: float = 0.736
-    read_partial: float = 0.876  # per sector that lanes read only in part
-    hot: float = 16.5  # more, for reading a B so small that all units ask for the same lines
-    hot_bytes: float = 498.0  # the size at which that has halved
-    write_sector: float = 0.222
+    read_sector: float = 0.519
+    read_line: float = 0.771
+    read_partial: float = 0.905  # per sector that lanes read only in part
+    hot: float = 18.4  # more, for reading a B so small that all units ask for the same lines
+    hot_bytes: float = 549.0  # the size at which that has halved
+    write_sector: float = 0.214
     write_line: float = 0.104
-    write_partial: float = 1.73  # per sector that is written only in part
-    store: float = 2.99  # per store instruction of a warp
-    exchange: float = 3.39  # per 128 bytes of results passed between lanes
-    start: float = 22.3  # per warp of a program
+    write_partial: float = 1.48  # per sector that is written only in part
+    store: float = 2.67  # per store instruction of a warp
+    exchange: float = 3.16  # per 128 bytes of results passed between lanes
+    start: float = 21.2  # per warp of a program
     program: float = 2.31  # per program
-    fill: float = 2.07  # the share of its loads that filling the pipeline costs
-    barrier: float = 194.0  # per block of K
-    solo: float = 1.65  # how much of a block's other work a lone program cannot hide
-    latency: float = 853.0  # of a load from L2
-    far_latency: float = 567.0  # more, from memory
-    ends: float = 152.0  # from a program's start to its first block, and its last to its end
-    persistent_write: float = 1.31  # times the cost of writing, which holds up the next tile
-    describe: float = 9890.0  # making the descriptors
-    blend: float = 9.94  # the norm in which a unit's resources add up
-    crowd: float = 1.4  # the norm in which throughput and latency add up
-    wgmma_barrier: float = 52.0  # those four for `wgmma`, which runs beside its warps
-    wgmma_solo: float = 1.2
-    wgmma_blend: float = 3.3
-    wgmma_crowd: float = 1.81
-    bound: float = 4.36  # the norm in which the units' time and memory's add up
-    lone_bound: float = 4.05  # how much lower it is for programs that have a unit to themselves
+    fill: float = 1.88  # the share of its loads that filling the pipeline costs
+    barrier: float = 188.0  # per block of K
+    solo: float = 1.34  # how much of a block's other work a lone program cannot hide
+    idle: float = 0.648  # the share of its time that it loses, with two warps for four schedulers
+    latency: float = 864.0  # of a load from L2
+    far_latency: float = 638.0  # more, from memory
+    ends: float = 149.0  # from a program's start to its first block, and its last to its end
+    persistent_write: float = 1.3  # times the cost of writing, which holds up the next tile
+    describe: float = 9250.0  # making the descriptors
+    blend: float = 9.52  # the norm in which a unit's resources add up
+    crowd: float = 1.34  # the norm in which throughput and latency add up
+    wgmma_barrier: float = 52.8  # those four for `wgmma`, which runs beside its warps
+    wgmma_solo: float = 1.24
+    wgmma_blend: float = 3.06
+    wgmma_crowd: float = 1.57
+    bound: float = 4.58  # the norm in which the units' time and memory's add up
+    lone_bound: float = 3.8  # how much lower it is for programs that have a unit to themselves
     memory: float = 1.0  # time taken per time at the peak bandwidth
-    read_burst: float = 21.8  # bytes that a run costs memory beyond its own
-    write_burst: float = 12.8
-    read_waste: float = 0.455  # times a byte that is used, for one that only shares its sector
-    write_waste: float = 2.83
+    read_burst: float = 23.6  # bytes that a run costs memory beyond its own
+    write_burst: float = 13.7
+    read_waste: float = 0.438  # times a byte that is used, for one that only shares its sector
+    write_waste: float = 2.73
     reread: float = 0.0459  # the share of what L2 cannot keep that does come from memory again
-    cache: float = 0.378  # the share of L2 that keeps a GEMM's matrices between calls
-    launch: float = 2870.0
-    add_launch: float = 2950.0  # of the kernel that adds the slices
-    add_sector: float = 3.59
-    add_slice: float = 42.8
+    cache: float = 0.371  # the share of L2 that keeps a GEMM's matrices between calls
+    launch: float = 3220.0
+    add_launch: float = 2500.0  # of the kernel that adds the slices
+    add_sector: float = 2.31
+    add_slice: float = 36.5
 
 
 CONSTANTS = Constants()

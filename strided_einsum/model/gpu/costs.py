@@ -61,6 +61,9 @@ def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants) -> Shapes:
     maths = (
         flops * gpu.units * gpu.ghz * 1e9 / peak * (slowness if on_matrix_units else VECTOR_UNITS)
     )
+    held = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector)
+    maths *= c.uneven if n & n - 1 and tile.num_warps > 2 else 1
+    maths *= c.spill if gpu.vendor == "nvidia" and not wgmma and held.registers >= 245 else 1
     if wgmma:
         fragments = c.wgmma_fragment * (m + n * m / 64)
     elif gpu.vendor == "intel" and tile.descriptors:  # blocks go straight to registers
@@ -75,10 +78,9 @@ def shape_of(gpu: Gpu, p: Problem, tile: Tile, c: Constants) -> Shapes:
         each = (c.load if asynchronous else c.staged_load) * (c.gather if matrix.gathered else 1)
         loads += each * rows * k / (matrix.vector * gpu.wave) * (2 if item == 16 else 1)
         prefetched = prefetched if asynchronous else 1.0 if gpu.vendor == "amd" else 0.5
-    occupancy = footprint(gpu, p.dtype, tile, p.a.vector, p.b.vector).occupancy
     traits = (prefetched, tile.persistent, tile.descriptors, wgmma)
     work = (maths, fragments * k * item / LINE_BYTES, loads)
-    return Shapes(m, n, k, tile.num_warps, 1, 0, fold_rows(m, p), occupancy, *traits, *work)
+    return Shapes(m, n, k, tile.num_warps, 1, 0, fold_rows(m, p), held.occupancy, *traits, *work)
 
 
 def norm(x: Values, y: Values, power: Values) -> Values:
@@ -111,7 +113,7 @@ def core(s: Shapes, c: Constants) -> Core:
     )
     return Core(
         norm(others, s.maths, blend),
-        np.hypot(s.maths, solo * others) * np.maximum(1, 4 / s.warps) + barrier,
+        np.hypot(s.maths, solo * others) * (1 + c.idle * (s.warps < 4)) + barrier,
         c.ends + c.describe * s.described * (1 - s.persistent),
         c.launch + c.describe * s.persistent + c.add_launch * sliced,
         sliced,

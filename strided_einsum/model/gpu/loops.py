@@ -58,7 +58,7 @@ def traffic_seconds(gpu: Gpu, size_bytes: float) -> float:
 def copy_seconds(gpu: Gpu, elements: int, item_bytes: int, odd: bool) -> float:
     """The time of a permutation copy. With `odd` extents each lane moves one element at a time."""
     issue = elements * (0.4 if odd else 0.25) / (gpu.units * gpu.ghz * 1e9)
-    moving = traffic_seconds(gpu, 2 * elements * item_bytes) * (1.12 if odd else 1.05)
+    moving = traffic_seconds(gpu, 2 * elements * item_bytes) * (1.2 if odd else 1.05)
     return 1.2 * LAUNCH_SECONDS + max(issue, moving)
 
 

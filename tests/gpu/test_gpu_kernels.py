@@ -280,6 +280,24 @@ def test_only_small_plain_copies_and_sums_are_left_to_torch(monkeypatch):
         assert step.kernel.startswith("torch.") == want
 
 
+@cases("dtype", ["float32", "complex128"])
+@table(
+    "equation, sizes",
+    summed=("bca,ac->b", dict(a=62, b=67, c=41)),
+    outer=("ed,a->ade", dict(a=60, d=61, e=67)),
+)
+def test_a_small_input_is_put_in_the_order_of_the_largest_tensor(rng, equation, sizes, dtype):
+    one_unit = dataclasses.replace(GPU, units=1, ghz=0.1)
+    tasks = check(equation, tensors(rng, equation, sizes, dtype), on=one_unit)
+    assert [len(task.buffers) for task in tasks[:2]] == [2, 3]
+
+
+def test_the_plan_names_a_whole_uneven_tile(rng, force):
+    force(block_m=64, block_n=48, block_k=16, num_stages=3)
+    (step,) = runner_for("ik,kj->ij", [tensor(rng, (70, 70))] * 2, gemm="triton").report()
+    assert "gemm 64x48x16" in step.kernel
+
+
 def test_products_are_fused_into_their_consumer(rng):
     equation = "abcd,ab,bc,cd,de->abce"
     operands = tensors(rng, equation, dict(a=9, b=11, c=13, d=3, e=2), "complex128")

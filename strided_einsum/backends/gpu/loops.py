@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,21 +18,55 @@ from .tasks import LANES, Nest, Setting, Task, slice_scalars, total_seconds
 #: `direct` sums up to this many terms in a lane, through one list.
 _LONGEST_DIRECT_SUM = 4096
 
+#: A product of two inputs with more bytes than this gains from larger tiles and more slices.
+_LARGE_BYTES = 32 << 20
+
 
 def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
-    """The faster of summing within lanes and summing across them."""
-    depth = extent(nest.summed)
-    ways = [[plan_direct(setting, nest)]] if depth <= _LONGEST_DIRECT_SUM else []
-    if depth > 8:
-        ways.append(_reduce(setting, nest, may_split=True))
-        if len(ways[-1]) > 1 and ways[-1][0].seconds < setting.call_seconds:
-            ways.append(_reduce(setting, nest, may_split=False))
+    """The fastest way to sum within lanes or across them, with or without copies first."""
+    ways = _ways(setting, nest)
+    if nest.inputs > 1 and not setting.is_common(min(map(total_seconds, ways))):
+        copies, reordered = _in_largest_order(setting, nest)
+        ways += [copies + way for way in _ways(setting, reordered)] if copies else []
     return min(
         ways,
         key=lambda way: max(
             total_seconds(way), setting.call_seconds * (len(way) - 1) + way[-1].seconds
         ),
     )
+
+
+def _ways(setting: Setting, nest: Nest) -> list[list[Task]]:
+    depth = extent(nest.summed)
+    ways = [[plan_direct(setting, nest)]] if depth <= _LONGEST_DIRECT_SUM else []
+    if depth > 8:
+        ways.append(_reduce(setting, nest, may_split=True))
+        if len(ways[-1]) > 1 and ways[-1][0].seconds < setting.call_seconds:
+            ways.append(_reduce(setting, nest, may_split=False))
+    return ways
+
+
+def _in_largest_order(setting: Setting, nest: Nest) -> tuple[list[Task], Nest]:
+    """Copies of the small inputs that run across the largest tensor, and the step that reads them.
+
+    Such an input is read many times, and each time from another cache line for every lane.
+    """
+    axes, kept, item = [*nest.kept, *nest.summed], len(nest.kept), ITEM_BYTES[nest.source]
+    largest = nest.sizes.index(max(nest.sizes))
+    order = sorted(range(len(axes)), key=lambda j: abs(axes[j][largest + 1]) or math.inf)
+    buffers, copies, room = list(nest.buffers), [], setting.spare_bytes
+    for i, size in enumerate(nest.sizes[:-1]):
+        scattered = nest.lines([axes[j] for j in order], i) > max(4, item / 2)
+        if scattered and 8 * size <= nest.sizes[largest] and size * item <= room:
+            room, buffers[i] = room - size * item, setting.new_buffer(size * item)
+            moves, stride = [], 1
+            for j in [j for j in order if axes[j][i + 1]]:
+                moves.append((axes[j][0], axes[j][i + 1], stride))
+                axes[j] = (*axes[j][: i + 1], stride, *axes[j][i + 2 :])
+                stride *= axes[j][0]
+            copy = Nest(moves, (), (nest.buffers[i], buffers[i]), nest.source, nest.source)
+            copies.append(plan_direct(setting, copy))
+    return copies, replace(nest, kept=axes[:kept], summed=axes[kept:], buffers=tuple(buffers))
 
 
 def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
@@ -47,7 +82,8 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     block_m, block_k = _reduce_tile(nest, fast)
     workers, blocks = ceil_div(points, block_m), ceil_div(depth, block_k)
     # Enough programs to fill the card, and no lane adds so many terms that rounding builds up.
-    filling = min(8 * gpu.units // workers, blocks // 2) if may_split and blocks > 8 else 1
+    programs = (32 if _is_large_product(nest) else 8) * gpu.units
+    filling = min(programs // workers, blocks // 2) if may_split and blocks > 8 else 1
     slice_blocks = ceil_div(blocks, max(filling, blocks >> 10, 1))
     splits = ceil_div(blocks, slice_blocks)
     lanes = {
@@ -78,12 +114,18 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     return [task, *after]
 
 
+def _is_large_product(nest: Nest) -> bool:
+    return nest.inputs == 2 and nest.size_bytes > _LARGE_BYTES
+
+
 def _reduce_tile(nest: Nest, fast: Sequence[int]) -> tuple[int, int]:
     """Results and terms taken at once: a run of the largest input, with few idle lanes."""
     points, depth = extent(nest.kept), extent(nest.summed)
-    area = min(2048, 8192 // ITEM_BYTES[nest.source])
+    area = min(2048, 8192 // ITEM_BYTES[nest.source]) * (2 if _is_large_product(nest) else 1)
     if fast[nest.largest] == K:
-        block_k = next((b for b in (16, 64) if depth <= b), 256 if points >= 4 else area)
+        # Several results share a second input's terms. Without one, they only leave lanes idle.
+        alone = points < 4 or nest.inputs == 1 and depth >= 4 * area
+        block_k = next((b for b in (16, 64) if depth <= b), area if alone else 256)
         return area // block_k, block_k
     crossed = K in fast and depth > 32  # another input needs a run of terms
     block_m = next((b for b in (4, 16, 32) if points <= b), 32 if crossed else 64)

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from strided_einsum_kernels.gpu.specs import GemmSpec
+
 from ...job import ITEM_BYTES, Job, StepReport
 from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.tiles import GEMM_DTYPES
@@ -130,8 +132,8 @@ def _report(setting: Setting, tasks: list[Task], batch: int, m: int, n: int, k: 
     names, copied = [], 0
     for task in tasks:
         name = task.kernel
-        if name == "gemm":
-            name += " {}x{}x{}".format(*[getattr(task.spec, f"block_{side}") for side in "mnk"])
+        if isinstance(spec := task.spec, GemmSpec):
+            name += f" {spec.block_m}x{spec.block_n + spec.extra_n}x{spec.block_k}"
         elif name == "direct" and len(task.buffers) == 2 and not task.groups[K]:
             name = "copy"
             copied += (task.reach(1) + 1) * ITEM_BYTES[setting.dtype]

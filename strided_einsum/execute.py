@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import Any
 
 from .backends import array
-from .job import HALVES, ITEM_BYTES, Job, Runner
+from .job import ITEM_BYTES, Job, Runner
 
 #: One step that the library is predicted to finish in this time is not worth compiling.
 _SMALL_SECONDS = 30e-6
 #: Nor are two, which have cost a search already, if they take no longer than a compiled call.
 _TINY_SECONDS = 6e-6
 #: A GPU copies or sums so many elements in less time than the host takes to launch our kernels.
-_FEW_ELEMENTS = 1 << 20
+_SHORT_COPY, _SHORT_SUM = 1 << 20, 1 << 22
 
 
 def backend_name(device: str, dtype: str, engine: str) -> str:
@@ -34,15 +34,18 @@ def compile_job(job: Job) -> Runner:
         runner = array.compile_job(job)
         if runner.predicted_seconds < (_SMALL_SECONDS if len(job.strides) < 3 else _TINY_SECONDS):
             return runner
-    if backend == "gpu" and job.engine == "auto" and _is_one_short_call(job):
+    if backend == "gpu" and job.engine == "auto" and _suits_torch(job):
         return array.compile_job(job)
     return load_backend(backend).compile_job(job)
 
 
-def _is_one_short_call(job: Job) -> bool:
-    """Whether the job is a small copy or sum that torch does in one call, rounding only once."""
+def _suits_torch(job: Job) -> bool:
+    """Whether torch does the job in one call that is short, or that moves memory in order."""
     network = job.tree.network
     term, *others = network.inputs
-    if others or len({*term}) < len(term) or network.size(term) > _FEW_ELEMENTS:
+    if others or len({*term}) < len(term) or job.dtype.startswith(("bool", "uint")):
         return False
-    return not (job.dtype.startswith(("bool", "uint")) or job.accumulate and job.dtype in HALVES)
+    if len(network.output) < len(term):  # into a given layout, a sum would take a second call
+        return job.result_strides is None and network.size(term) <= _SHORT_SUM
+    source, target = zip(term, job.strides[0]), zip(network.output, job.result_strides or ())
+    return network.size(term) <= _SHORT_COPY or dict(source) == dict(target)

@@ -272,19 +272,30 @@ def test_copies_and_partial_sums_obey_a_memory_limit(monkeypatch, equation, shap
     assert se.plan(equation, *operands, memory_limit="8MiB").info.peak_bytes <= 8 << 20
 
 
-def test_only_small_plain_copies_and_sums_are_left_to_torch(monkeypatch):
+@cases(
+    "equation, side, options, want",
+    [
+        ("ab->a", 99, {}, True),
+        ("ab->a", 2999, {}, False),
+        ("ab->a", 99, {"order": "C"}, False),
+        ("aa->", 99, {}, False),
+        ("ab->ba", 99, {"order": "C"}, True),
+        ("ab->ba", 2999, {"order": "C"}, False),
+        ("ab->ba", 2999, {"order": "F", "dtype": "float64"}, True),
+    ],
+)
+def test_which_copies_and_sums_are_left_to_torch(monkeypatch, equation, side, options, want):
     monkeypatch.setattr(backend, "find_gpu", lambda device: GPU)
     monkeypatch.setattr(execute, "backend_name", lambda *job: "gpu")
-    for equation, side, want in [("ab->a", 99, True), ("ab->a", 1999, False), ("aa->", 99, False)]:
-        (step,) = se.plan(equation, torch.empty(side, side, device=DEVICE)).steps()
-        assert step.kernel.startswith("torch.") == want
+    (step,) = se.plan(equation, torch.empty(side, side, device=DEVICE), **options).steps()
+    assert step.kernel.startswith("torch.") == want
 
 
 @cases("dtype", ["float32", "complex128"])
 @table(
     "equation, sizes",
-    summed=("bca,ac->b", dict(a=62, b=67, c=41)),
-    outer=("ed,a->ade", dict(a=60, d=61, e=67)),
+    summed=("bca,ac->b", dict(a=62, b=35, c=21)),
+    outer=("ed,a->ade", dict(a=40, d=19, e=35)),
 )
 def test_a_small_input_is_put_in_the_order_of_the_largest_tensor(rng, equation, sizes, dtype):
     one_unit = dataclasses.replace(GPU, units=1, ghz=0.1)

@@ -120,7 +120,8 @@ class Call:
         if self.runner is None:
             return self._deliver(self._new(self.dtype, fill=0), out, 1, beta)
         inputs = self._inputs(operands)
-        rounds = self._halves and beta != 0 and beta != 1
+        scales, scaled_into = beta != 0 and beta != 1, getattr(self.runner, "scaled_into", None)
+        rounds = scales and self._halves and not scaled_into
         if self._direct and (rounds or any(library.may_overlap(out, x) for x in inputs)):
             return self._indirect(operands, out, alpha, beta)
         if self._folds_alpha:
@@ -128,9 +129,9 @@ class Call:
             alpha = 1
         if out is None or not self._direct:
             return self._deliver(self.runner(inputs), out, alpha, beta)
-        if beta != 0 and beta != 1:
-            if scaled_into := getattr(self.runner, "scaled_into", None):
-                return scaled_into(inputs, out, beta)
+        if scales and scaled_into:
+            return scaled_into(inputs, out, beta)
+        if scales:
             library.scale(out, beta)
         self.runner(inputs, out)
         return out

@@ -13,7 +13,7 @@ _SMALL_SECONDS = 30e-6
 #: Nor are two, which have cost a search already, if they take no longer than a compiled call.
 _TINY_SECONDS = 6e-6
 #: A GPU copies or sums so many elements in less time than the host takes to launch our kernels.
-_SHORT_COPY, _SHORT_SUM = 1 << 20, 1 << 22
+_SHORT_COPY, _SHORT_SUM = 1 << 20, 1 << 24
 
 
 def backend_name(device: str, dtype: str, engine: str) -> str:

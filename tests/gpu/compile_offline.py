@@ -36,20 +36,22 @@ JOBS = {
     "padded rows": ("kai,kj->iaj", dict(a=25, i=411, j=2001, k=3001), "float16"),
     "reduction": ("ik,k->i", dict(i=40, k=1 << 20), "int32"),
     "network": ("ab,bc,cd,de,ef,fg->ag", dict(a=3, b=3, c=3, d=900, e=40, f=300, g=9), "float32"),
+    "scaled product": ("ik,kj->ij", dict(i=300, j=200, k=40), "complex64"),
+    "scaled sum": ("ik,k->i", dict(i=4000, k=5000), "float16"),
     "wide offsets": ("ik,kj->ij", dict(i=65536, j=32768, k=1024), "float16"),
     # Its intermediates are 1.2 GiB each, in an arena of twice that.
     "large arena": ("ai,ik,kj,jb->ab", dict(a=40000, i=64, k=16384, j=16384, b=64), "float16"),
 }
 
 
-def launches(gpu, equation, sizes, dtype):
+def launches(gpu, equation, sizes, dtype, scaled=False):
     shapes = [[sizes[c] for c in term] for term in equation.partition("->")[0].split(",")]
     network, count = parse(equation, shapes), len(shapes)
     merges = tuple([(count + i - 1 if i else 0, i + 1) for i in range(count - 1)])
     strides, result = tuple(map(c_strides, shapes)), c_strides(network.result_shape)
     gemm = "triton" if "k" in equation and "j" in equation else "auto"
-    job = Job(Tree(network, merges), dtype, strides, result, library="torch", gemm=gemm)
-    return backend.compile_job(job, gpu).schedule().launches
+    job = Job(Tree(network, merges), dtype, strides, result, scaled, "torch", gemm=gemm)
+    return backend.compile_job(job, gpu).schedule(scaled=scaled).launches
 
 
 def amd_facts(kernel):
@@ -94,7 +96,8 @@ def main(card):
     for name, (equation, sizes, dtype) in JOBS.items():
         if gpu.vendor == "intel" and dtype in ("float64", "complex128"):
             continue  # which this version cannot multiply
-        for variant in dict.fromkeys(x.variant for x in launches(gpu, equation, sizes, dtype)):
+        every = launches(gpu, equation, sizes, dtype, name.startswith("scaled"))
+        for variant in dict.fromkeys(x.variant for x in every):
             spec, kernel = variant.spec, compile_variant(variant, target)
             row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}
             row |= facts(kernel) | {"shared": kernel.metadata.shared}

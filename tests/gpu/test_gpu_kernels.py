@@ -3,6 +3,7 @@
 import dataclasses
 import string
 
+import numpy as np
 import pytest
 import torch
 from on_gpu import GPU, INTERPRETED, check, kernels, runner_for, tensor, tensors
@@ -276,7 +277,7 @@ def test_copies_and_partial_sums_obey_a_memory_limit(monkeypatch, equation, shap
     "equation, side, options, want",
     [
         ("ab->a", 99, {}, True),
-        ("ab->a", 2999, {}, False),
+        ("ab->a", 4999, {}, False),
         ("ab->a", 99, {"order": "C"}, False),
         ("aa->", 99, {}, False),
         ("ab->ba", 99, {"order": "C"}, True),
@@ -301,6 +302,30 @@ def test_a_small_input_is_put_in_the_order_of_the_largest_tensor(rng, equation, 
     one_unit = dataclasses.replace(GPU, units=1, ghz=0.1)
     tasks = check(equation, tensors(rng, equation, sizes, dtype), on=one_unit)
     assert [len(task.buffers) for task in tasks[:2]] == [2, 3]
+
+
+@cases("dtype", ["float16", "float64", "complex64", "complex128", "int8", "int64"])
+@table(
+    "equation, gemm",
+    direct=("ab->ba", "auto"),
+    reduce=("ak->a", "auto"),
+    gemm=("ak,kb->ab", "triton"),
+    vendor=("ak,kb->ab", "vendor"),
+    graph=("ab,bc,cd,de,ef->af", "auto"),
+)
+def test_each_call_scales_out_by_its_own_factor(rng, equation, gemm, dtype):
+    sizes = dict(a=19, b=18, c=2, d=3, e=2, f=5, k=70)
+    shapes = [[sizes[c] for c in term] for term in equation.replace("->", ",").split(",")]
+    *values, old = [rng.integers(-1, 2, shape) * (1 + 1j) for shape in shapes]
+    *values, old = [x if "complex" in dtype else x.real for x in (*values, old)]
+    *operands, out = [torch.from_numpy(x.astype(dtype)).to(DEVICE) for x in (*values, old)]
+    runner = runner_for(equation, operands, out, accumulate=True, gemm=gemm)
+    want = old
+    for beta in [-2, 1, 3 if "int" in dtype else 0.5j if "complex" in dtype else 0.5]:
+        want = np.einsum(equation, *values) + beta * want
+        runner(operands, out) if beta == 1 else runner.scaled_into(operands, out, beta)
+        exact = want.astype("int64") if "int" in dtype else want
+        assert np.array_equal(host(out), exact.astype(dtype))
 
 
 def test_the_plan_names_a_whole_uneven_tile(rng, force):

@@ -192,7 +192,7 @@ def check_case(seed, patch):
     if rng.random() < 0.6 or copies:
         options["out"] = out = draw_tensor(rng, own, poisoned, want.shape, dtype, writable=True)
         if dtype != torch.bool and rng.random() < (0.2 if copies else 0.6):
-            options |= {"alpha": pick(rng, [1, 1, 3]), "beta": pick(rng, [1, 1, 2])}
+            options |= {"alpha": pick(rng, [1, 1, 3]), "beta": pick(rng, [1, 2, -2])}
             want = np.asarray(options["alpha"] * want + options["beta"] * wide(out))
         if output in terms and own.random() < 0.5:
             options["out"] = out.copy_(operands[terms.index(output)])

@@ -118,7 +118,7 @@ def _specialized(variant: Variant) -> tuple[Any, ...]:
         "plan": _pointer_to(spec.index),
         "start": "i32",
         "mapped": "i32",
-        "buffers": tuple(pointers),
+        "buffers": (*pointers, *["i64"] * (2 * spec.scaled)),
         "S": "constexpr",
     }
     return KERNELS[variant.kernel], signature, {"S": spec}, attributes

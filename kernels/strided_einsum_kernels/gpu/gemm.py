@@ -74,9 +74,9 @@ def gemm(plan, start, mapped, buffers, S: tl.constexpr):
     if S.persistent:
         tiles = tiles_m * (tl.load(record + BAND) // BAND_ROWS)
         for tile in tl.range(worker, tiles, tl.load(record + WORKERS), flatten=True):
-            _tile(plan, record, a_from, b_from, c_to, tile, tiles_m, first_k, blocks, S)
+            _tile(plan, record, buffers, a_from, b_from, c_to, tile, tiles_m, first_k, blocks, S)
     else:
-        _tile(plan, record, a_from, b_from, c_to, worker, tiles_m, first_k, blocks, S)
+        _tile(plan, record, buffers, a_from, b_from, c_to, worker, tiles_m, first_k, blocks, S)
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def _describe(
 
 
 @triton.jit
-def _tile(plan, record, a, b, c, tile, tiles_m, first_k, blocks, S: tl.constexpr):
+def _tile(plan, record, buffers, a, b, c, tile, tiles_m, first_k, blocks, S: tl.constexpr):
     tile_m, tile_n = find_tile(record, tile, tiles_m, S)
     first_n = tile_n * (S.block_n + S.extra_n)
     if S.tensors[A].described:
@@ -123,9 +123,9 @@ def _tile(plan, record, a, b, c, tile, tiles_m, first_k, blocks, S: tl.constexpr
         imag = real
     else:
         real, imag, extra = _sum(plan, record, a, b, tile_m, first_n, first_k, blocks, S)
-    _write(plan, record, c, tile_m, first_n, real, imag, S)
+    _write(plan, record, buffers, c, tile_m, first_n, real, imag, S)
     if S.extra_n:
-        _write(plan, record, c, tile_m, first_n + S.block_n, extra, extra, S)
+        _write(plan, record, buffers, c, tile_m, first_n + S.block_n, extra, extra, S)
 
 
 @triton.jit
@@ -255,7 +255,7 @@ def _dot(x, y, total, S: tl.constexpr):
 
 
 @triton.jit
-def _write(plan, record, c, tile_m, first_n, real, imag, S: tl.constexpr):
+def _write(plan, record, buffers, c, tile_m, first_n, real, imag, S: tl.constexpr):
     if not S.accumulate:  # rounded first, a tile is cheaper to pass between threads
         real, imag = real.to(S.target.part), imag.to(S.target.part)
     if S.tensors[C].described:
@@ -272,7 +272,7 @@ def _write(plan, record, c, tile_m, first_n, real, imag, S: tl.constexpr):
         else:
             pointers = tile_of(c, rows[:, None], columns[None, :], C, AXIS, S)
         mask = has_rows[:, None] & has_columns[None, :]
-        store(pointers, mask, _unfold(real, S), _unfold(imag, S), AXIS, S)
+        store(pointers, mask, _unfold(real, S), _unfold(imag, S), buffers, AXIS, S)
 
 
 @triton.jit

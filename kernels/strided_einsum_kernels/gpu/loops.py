@@ -30,6 +30,7 @@ from .plan import (
     inside,
     load,
     locate,
+    multiply,
     store,
     tile_of,
 )
@@ -91,7 +92,7 @@ def _sum_products(plan, record, buffers, batch, first_m, first_n, S: tl.constexp
     if S.block_n > 1:  # a large tile has no registers to keep its target's offsets in
         target, rows, columns = _place(plan, record, buffers, batch, first_m, first_n, S.inputs, S)
         mask &= inside(record, first_n, tl.arange(0, S.block_n), S.inputs, N, S)[:, None]
-    store(_pointers(target, rows, columns, S.inputs, S), mask, real, imag, 1, S)
+    store(_pointers(target, rows, columns, S.inputs, S), mask, real, imag, buffers, 1, S)
 
 
 @triton.jit
@@ -173,7 +174,7 @@ def _terms(inputs, count, first, depth, S: tl.constexpr):
             if i == 0:
                 real, imag = x, y
             else:
-                x, y = _multiply(real, imag, x, y, S)
+                x, y = multiply(real, imag, x, y, S)
                 real = tl.where(i < count, x, real) if S.mixed else x
                 imag = tl.where(i < count, y, imag) if S.mixed else y
         if j == 0:
@@ -214,12 +215,13 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
             if i == 0:
                 real, imag = x, y
             else:
-                real, imag = _multiply(real, imag, x, y, S)
+                real, imag = multiply(real, imag, x, y, S)
         sum_real += real
         sum_imag += imag
     results += split * tl.load(record + SLICE_STRIDE) * S.tensors[S.inputs].vector
     mask = inside(record, first_m, lanes, S.inputs, M, S)
-    store(advance(target, results, S), mask, tl.sum(sum_real, 0), tl.sum(sum_imag, 0), 0, S)
+    totals = tl.sum(sum_real, 0), tl.sum(sum_imag, 0)
+    store(advance(target, results, S), mask, totals[0], totals[1], buffers, 0, S)
 
 
 @triton.jit
@@ -227,13 +229,3 @@ def _factor(pointers, mask, S: tl.constexpr):
     """An input's tile, in the type of the sums."""
     real, imag = load(pointers, mask, S)
     return real.to(S.source.summed), imag.to(S.source.summed)
-
-
-@triton.jit
-def _multiply(a, b, c, d, S: tl.constexpr):
-    """`(a + bi) * (c + di)`, or `a * c` twice."""
-    if S.source.is_complex:
-        return a * c - b * d, a * d + b * c
-    else:
-        product = a * c
-        return product, product

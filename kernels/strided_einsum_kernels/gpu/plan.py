@@ -226,12 +226,32 @@ def load(pointers, mask, S: tl.constexpr):
 
 
 @triton.jit
-def store(pointers, mask, real, imag, AXIS: tl.constexpr, S: tl.constexpr):
+def multiply(a, b, c, d, S: tl.constexpr):
+    """`(a + bi) * (c + di)`, or `a * c` twice."""
+    if S.source.is_complex:
+        return a * c - b * d, a * d + b * c
+    else:
+        product = a * c
+        return product, product
+
+
+@triton.jit
+def _from_bits(word, S: tl.constexpr):
+    WORD: tl.constexpr = tl.int64 if S.target.summed.primitive_bitwidth == 64 else tl.int32
+    return tl.cast(word, WORD).to(S.target.summed, bitcast=True)
+
+
+@triton.jit
+def store(pointers, mask, real, imag, buffers, AXIS: tl.constexpr, S: tl.constexpr):
     """Write or add sums to the target, rounding once."""
     if S.accumulate:
-        old_real, old_imag = load(pointers, mask, S)
-        real += old_real.to(real.dtype)
-        imag += old_imag.to(imag.dtype)
+        x, y = load(pointers, mask, S)
+        x, y = x.to(real.dtype), y.to(imag.dtype)
+        if S.scaled:
+            beta_real = _from_bits(buffers[len(buffers) - 2], S)
+            x, y = multiply(x, y, beta_real, _from_bits(buffers[len(buffers) - 1], S), S)
+        real += x
+        imag += y
     if S.target.words == 2:
         # Both parts go in one access, so that a warp writes whole sectors.
         pairs = tl.expand_dims(pointers, -1) + tl.arange(0, 2)

@@ -72,6 +72,7 @@ class Spec:
 
     tensors: tuple[Access, ...]
     accumulate: bool = False  # add to the target
+    scaled: bool = False  # after multiplying it by a number, whose bits follow the buffers
     index: tl.dtype = tl.int32  # of the plan's entries and of element offsets
     indirect: bool = False  # buffers are found in a table of addresses, and steps share a launch
     overlapped: bool = False  # may start before the previous kernel ends (sm_90's PDL)

@@ -9,10 +9,12 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from strided_einsum_kernels.gpu.build import WORDS, WRITE_WORDS
+from strided_einsum_kernels.gpu.specs import ELEMENTS
 
 from ...planning.axes import extent
 from .arrangements import SIDES
@@ -26,7 +28,7 @@ from .streams import streams
 _CAPTURED: set[torch.Tensor] = set()
 
 #: Puts work on a stream, given the tensors, their addresses and the stream.
-_Call = Callable[[list[torch.Tensor], list[int], int], None]
+_Call = Callable[[list[Any], list[int], int], None]
 
 
 class _Session:
@@ -55,13 +57,19 @@ class Loaded:
         self._plan = self._streams.upload(schedule.plan)
         self._sessions: dict[int, _Session] = {}
 
-    def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
-        """Launch on the current stream. Both lists have the operands and the result, and grow."""
+    def run(self, tensors: list[torch.Tensor], addresses: list[int], beta: Any = None) -> None:
+        """Launch on the current stream. Both lists have the operands and the result, and grow.
+
+        A scaled schedule needs `beta`, which ends the first list, as its bits do the second.
+        """
         streams = self._streams
         stream = streams.current()
         if self._arena:
             tensors.append(arena := streams.empty(*self._arena))
             addresses.append(arena.data_ptr())
+        if beta is not None:
+            tensors.append(beta)
+            addresses += _bits(beta, self._schedule.dtype)
         session = self._sessions.get(stream)
         if session and not self._indirect:
             for call in session.calls:
@@ -86,7 +94,7 @@ class Loaded:
         """A session for the current stream. In a caller's capture it serves one call."""
         streams, table = self._streams, None
         if self._indirect:
-            words = self._schedule.arena_slot + WORDS
+            words = self._schedule.arena_slot + 2 + WORDS
             if capturing:
                 table = streams.empty((words,), (1,), torch.int64)
             else:
@@ -147,6 +155,14 @@ class Loaded:
         return call
 
 
+def _bits(number: Any, dtype: str) -> list[int]:
+    """The real and imaginary parts of `number`, as kernels hold sums of `dtype`."""
+    summed = ELEMENTS[dtype].summed
+    width = summed.primitive_bitwidth // 8
+    parts = np.array([number.real, number.imag]).astype(f"{'if'[summed.is_floating()]}{width}")
+    return list(parts.view(f"i{width}").tolist())
+
+
 def _vendor_call(launch: Launch) -> _Call:
     """A call of the vendor's GEMM, through torch, on views of the operands and the arena."""
     (task,) = launch.tasks
@@ -159,13 +175,13 @@ def _vendor_call(launch: Launch) -> _Call:
         views.append((slot, [extent(axes) for axes in groups], strides, offset))
     multiply, add = (torch.bmm, torch.baddbmm) if batch else (torch.mm, torch.addmm)
 
-    def call(tensors: list[torch.Tensor], addresses: list[int], stream: int) -> None:
+    def call(tensors: list[Any], addresses: list[int], stream: int) -> None:
         a, b, c = [
             tensors[slot].as_strided(shape, strides, tensors[slot].storage_offset() + offset)
             for slot, shape, strides, offset in views
         ]
         if task.spec.accumulate:
-            add(c, a, b, out=c)
+            add(c, a, b, beta=tensors[-1] if launch.variant.spec.scaled else 1, out=c)
         else:
             multiply(a, b, out=c)
 

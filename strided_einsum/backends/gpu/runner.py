@@ -44,9 +44,11 @@ class GpuRunner:
     def report(self) -> list[StepReport]:
         return self._reports
 
-    def schedule(self, aligned: bool = True, lends: bool = True, tf32: bool = False) -> Schedule:
+    def schedule(
+        self, aligned: bool = True, lends: bool = True, tf32: bool = False, scaled: bool = False
+    ) -> Schedule:
         """The launches for a call: whether all its buffers, and the result, are 16-byte aligned."""
-        if (key := (aligned, lends, tf32)) not in self._schedules:
+        if (key := (aligned, lends, tf32, scaled)) not in self._schedules:
             job, program = self._job, self._program
             setting = Setting(
                 self._gpu,
@@ -55,6 +57,7 @@ class GpuRunner:
                 tf32,
                 job.gemm,
                 many_steps=len(self._steps) > _FEW_STEPS,
+                scaled=scaled,
                 spare_bytes=job.spare_bytes,
                 buffer_bytes={
                     b: size * ITEM_BYTES[job.dtype] for b, size in program.intermediates.items()
@@ -70,11 +73,13 @@ class GpuRunner:
     def _tf32(self) -> bool:
         return self._may_round and self._streams.allows_tf32()
 
-    def __call__(self, operands: Sequence[torch.Tensor], out: Any = None) -> torch.Tensor:
+    def __call__(
+        self, operands: Sequence[torch.Tensor], out: Any = None, beta: Any = None
+    ) -> torch.Tensor:
         streams = self._streams
         if not (streams.is_only or streams.is_current()):
             with streams.made_current():
-                return self(operands, out)
+                return self(operands, out, beta)
         if out is None:
             out = streams.empty(*self._result)
         tensors = [*operands, out]
@@ -82,9 +87,11 @@ class GpuRunner:
         if 0 in addresses:  # a kernel that read it would take the whole context down
             raise RuntimeError(f"tensor {addresses.index(0)} has no memory: its storage was freed")
         tf32 = self._may_round and streams.allows_tf32()
-        key = not reduce(or_, addresses) & 15, not addresses[-1] & 15, tf32
+        key = not reduce(or_, addresses) & 15, not addresses[-1] & 15, tf32, beta is not None
         loaded = self._loaded.get(key)
         if loaded is None:
             loaded = self._loaded.setdefault(key, Loaded(self.schedule(*key), self._device))
-        loaded.run(tensors, addresses)
+        loaded.run(tensors, addresses, beta)
         return out
+
+    scaled_into = __call__

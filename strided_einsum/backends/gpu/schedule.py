@@ -49,7 +49,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Slots `0 .. operands-1` hold the operands' addresses, then come the result and the arena."""
+    """Slots `0 .. operands-1` hold the operands' addresses, then come the result and the arena.
+
+    If the result is scaled, two last slots hold the bits of the factor's real and imaginary parts.
+    """
 
     launches: tuple[Launch, ...]
     plan: NDArray[np.integer[Any]]
@@ -81,6 +84,7 @@ def schedule(
             programs = sum([chain[0].programs for chain in chains])
             members = tuple([task for chain in chains for task in chain])
             where = tuple([places[buffer] for buffer in members[0].buffers])
+            where += (Place(-2, 0), Place(-1, 0)) * variant.spec.scaled
             launches.append(Launch(variant, programs, start, len(chains) > 1, where, members, time))
     plan = writer.finish(np.int64 if wide else np.int32)
     return Schedule(tuple(launches), plan, setting.dtype, operands + 1, arena_bytes)
@@ -170,14 +174,15 @@ def _is_wide(task: Task) -> bool:
 
 def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Variant:
     gpu, spec = setting.gpu, task.spec
-    if task.kernel == "vendor" or any(tensor.described for tensor in spec.tensors):
+    scaled = setting.scaled and spec.accumulate
+    if task.kernel == "vendor" or scaled or any(tensor.described for tensor in spec.tensors):
         indirect = False
     # AMD's buffer loads need a pointer that is an argument, which is worth a launch of its own.
     if gpu.vendor == "amd" and task.seconds > _SHORT_SECONDS and not _is_link(task):
         indirect = False
     overlapped = gpu.hopper and (task.kernel != "gemm" or task.seconds < _OVERLAP_SECONDS)
     index = tl.int64 if wide else tl.int32
-    spec = replace(spec, indirect=indirect, index=index, overlapped=overlapped)
+    spec = replace(spec, scaled=scaled, indirect=indirect, index=index, overlapped=overlapped)
     small: tuple[bool, ...] = ()
     if gpu.vendor == "amd" and not indirect:
         # The reach of the view counts, not that of its storage: a large arena keeps buffer loads.

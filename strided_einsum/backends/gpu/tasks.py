@@ -32,6 +32,7 @@ class Setting:
     gemm: str = "auto"
     many_steps: bool = False
     accumulate: bool = False  # the step in hand adds to its target
+    scaled: bool = False  # each call has a factor for what is added to
     spare_bytes: float = math.inf  # see `Job`
     #: Bytes of each intermediate. Planners add theirs under negative numbers.
     buffer_bytes: dict[int, int] = field(default_factory=dict)

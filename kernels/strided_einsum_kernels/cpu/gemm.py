@@ -18,7 +18,7 @@ from typing import NamedTuple
 from . import jit, prefetch
 from .arithmetic import Arithmetic
 from .ir import WORD, Function, Value
-from .ops import BEGUN, BETA, STATE, Op, Ref, Table, resolve
+from .ops import BEGUN, BETA, LINE_BYTES, STATE, Op, Ref, Table, resolve
 from .stream import finish_stores, stores
 
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
@@ -50,6 +50,10 @@ class Tile(NamedTuple):
     streams: bool = False
     #: Whether the sum starts from C, times the run's `BETA`, rather than from zero.
     accumulates: bool = False
+    #: For each of A, B and C, how many bytes ahead of its vectors to fetch, or 0.
+    lead_a: int = 0
+    lead_b: int = 0
+    lead_c: int = 0
 
 
 def gemm(tile: Tile, refs: Sequence[Ref], tables: Sequence[Table], fetches: float) -> Op:
@@ -95,6 +99,13 @@ def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) 
             f.prefetch(base + row[IN_C], level=1, write=True)
 
 
+def _load(f: Function, math: Arithmetic, address: Value, lead: int) -> Value:
+    """A prefetch never faults, so it may reach past the tensor."""
+    for offset in range(0, math.lanes * math.item_bytes if lead else 0, LINE_BYTES):
+        f.prefetch(address + (lead + offset), level=1)
+    return math.load(address)
+
+
 def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Value]) -> list[Value]:
     """The tile's vectors, column by column."""
     record, math = f.arguments[0], Arithmetic(f, tile.dtype, tile.lanes)
@@ -104,13 +115,13 @@ def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Val
     def factors(address: Value) -> list[Value]:
         if tile.b == "scalar":
             return [math.broadcast(address, part) for part in range(parts)]
-        vector = math.load(address)
+        vector = _load(f, math, address, tile.lead_b)
         return [math.spread(vector, part) for part in range(parts)]
 
     def add_terms(first: Value, end: Value, totals: list[Value], mask: Value | None) -> list[Value]:
         with f.loop(first, end, _ENTRY, totals) as term:
             a_offset, b_offset = term.index[IN_A], term.index[IN_B]
-            vectors = [math.load(row + a_offset) for row in a]
+            vectors = [_load(f, math, row + a_offset, tile.lead_a) for row in a]
             updated = list(term.carried)
             if tile.b == "none":
                 updated = [math.add(total, x) for total, x in zip(updated, vectors)]
@@ -168,7 +179,7 @@ def _store(
             masks = [math.from_lane(row[REPEATS]) for row in rows]
             factor = None if adding else math.repeated(beta)
             for i, total, address in cells():
-                old = math.load(address)
+                old = _load(f, math, address, tile.lead_c)
                 start = math.multiply(old, factor) if factor else old
                 f.store(f.select(masks[i], math.add(start, total), old), address)
             continue

@@ -9,6 +9,7 @@ import math
 
 from strided_einsum_kernels.cpu.ops import LINE_BYTES
 
+from ...model.nests import runs
 from ...planning.axes import BATCH, K, M, N, extent
 from .blocks import Machine, even_chunk, grow, nearest
 from .strategy import L3_BLOCKS, LONG_SUM, A, B, C, Strategy, fills, repays_packing
@@ -20,6 +21,10 @@ _TERMS = 256
 _LANE_VECTORS = 1024
 #: How many separate streams a hardware prefetcher follows well.
 _STREAMS = 16
+#: Rows that are read once are taken so many at a time, which leaves their runs long.
+_SWEPT_ROWS = 4
+#: How far ahead of a lone run the kernel fetches, and the most runs for which it does.
+_LEAD_BYTES, _LED_RUNS = 4096, 5
 _COLUMNS = 4096
 #: Up to this many columns times terms, a step is bound by memory whatever its blocks.
 _LITTLE_REUSE = 16
@@ -90,6 +95,30 @@ class Blocking:
             and not any([length * machine.item % LINE_BYTES for length in rows_apart])
         )
 
+        # In a fused loop these sizes are of one block, and what `cached` leaves out is all distant.
+        distant = cached if cached > machine.block else 32 * machine.block
+        #: For A, B and C: see `Tile`.
+        self.leads = [self._lead(t) if self.sizes[t] > distant else 0 for t in (A, B, C)]
+
+    def _lead(self, tensor: int) -> int:
+        """How many bytes ahead of its reads the kernel fetches a large tensor.
+
+        That pays on a few long runs, and on narrow vectors, of which a core has too few in flight.
+        The hardware follows a dozen runs better by itself.
+        """
+        machine = self._machine
+        if tensor in self.streamed or self.packs[tensor]:
+            return 0
+        block, task = (
+            [(n, axis[tensor]) for n, axis in zip(chunks, self.axes) if axis[tensor]]
+            for chunks in (self.block, self.task)
+        )
+        (run, count), lead = runs(block, 1), _LEAD_BYTES // machine.item
+        narrow = extent(self.axes[: self.lanes]) * machine.item < LINE_BYTES
+        if narrow and self.role == M and self._totals[K] > 1:
+            run, count = runs(task, 1)[0] / 2, 1
+        return 0 if run < 2 * lead or count > _LED_RUNS else _LEAD_BYTES // (1 + (count > 1))
+
     def _points(self, chunks: list[int], role: int) -> int:
         return math.prod([chunks[i] for i in self.groups[role]])
 
@@ -148,6 +177,7 @@ class Blocking:
             budget = max(budget / 4, min(budget, share))
         least = self._points(chunks, BATCH)
         side = min(max(m, n), 32, math.isqrt(machine.block // least) + 1)
+        side = min(side, _SWEPT_ROWS) if self._sweeps_rows() else side
         kc = fill(K, self._longest_sum(), budget / (least * side))
         area, rows, columns = budget / least, m / shares[M], n / shares[N]
         if n * kc <= _LITTLE_REUSE:
@@ -192,10 +222,14 @@ class Blocking:
                 chunks[i] = min(extents[i], -(-line // self._distances[i]))
         return chunks, units, caps
 
+    def _sweeps_rows(self) -> bool:
+        """Whether each result sums a run of A that is read once and in place."""
+        return self.role == K and self._totals[N] == 1 and not any(self.packs.values())
+
     def _longest_sum(self) -> int:
         machine, (_, m, n, k) = self._machine, self._totals
         if self.role == K:
-            return machine.block // 2 // min(m + n, 32)
+            return machine.block // 2 // min(m + n, _SWEPT_ROWS if self._sweeps_rows() else 32)
         apart = min([abs(self.axes[i][A]) for i in self.groups[K]], default=0) * machine.item
         unaided = not self.packs[A] and A not in self.streamed and self.sizes[A] > 4 * machine.block
         if unaided and apart >= 1024:

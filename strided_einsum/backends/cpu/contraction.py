@@ -153,7 +153,7 @@ class Contraction:
             rest = Roles(*[[axes[i] for i in g] for g in (others[BATCH], rows, *others[N:])])
             shape = extent(axes[:lanes]), self.role, rest, self._inputs
             streams = plan.streams_c and shape[0] * machine.item % LINE_BYTES == 0
-            op = tiled(machine, *shape, refs, self._accumulate, fetches, streams)
+            op = tiled(machine, *shape, refs, self._accumulate, fetches, streams, plan.leads)
             return sequence([*self._announce, op])
 
         if not plan.packs[A]:

@@ -69,7 +69,9 @@ def build(
         return op, StepReport(batch, m, n, k, "scalar", 0, STEP_SECONDS + batch * m * n * k * 3e-10)
 
     dtypes = machine.dtype_of(step.inputs[0]), machine.dtype_of(step.target)
-    far = whole and not step.accumulate and repeats * batch * m * n > machine.far
+    # A target that is far by itself may still fit in the cache beside small inputs.
+    written, read = repeats * batch * m * n, repeats * batch * k * (m + n)
+    far = whole and not step.accumulate and min(written, (written + read) / 2) > machine.far
     spec = _Spec(tuple(map(tuple, axes)), inputs, step.accumulate, dtypes, far, threads, fetch_rate)
     return machine.once(spec, refs, partial(_planned, machine, spec))
 

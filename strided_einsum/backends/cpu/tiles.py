@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from strided_einsum_kernels.cpu.control import sequence
 from strided_einsum_kernels.cpu.gemm import COLUMNS, Tile, gemm
 from strided_einsum_kernels.cpu.ops import LINE_BYTES, Op, Ref, Table
@@ -28,10 +30,12 @@ def tiled(
     accumulate: bool,
     fetches: float,
     streams: bool,
+    leads: Sequence[int],
 ) -> Op:
     """The op for a block with `length` lanes in `role`, and the `rest` of its axes.
 
-    It takes `fetches` lines from the prefetch queue. With `streams`, C is in whole lines.
+    It takes `fetches` lines from the prefetch queue. With `streams`, C is in whole lines. `leads`
+    are how far ahead to fetch each tensor.
     """
     item, width = machine.item, vector_width(length, machine.lanes)
     count = -(-length // width)
@@ -70,10 +74,11 @@ def tiled(
     c = "kept" if role != K else "ragged" if repeats else "summed"
     streams &= width * item % LINE_BYTES == 0
     flags = b, per_row, c, terms >= _LONG_SUM and role != K, fetches > 0, streams
+    leads = leads[0], leads[1] * (b == "vector"), leads[2] * accumulate
     outer_table, ops = _table(outer, item), []
     for tile_columns, some_columns in _whole_tiles(_table(columns, item), wide):
         for tile_rows, some_rows in _whole_tiles(row_table, tall):
-            tile = Tile(machine.dtype, width, tile_rows, tile_columns, *flags, accumulate)
+            tile = Tile(machine.dtype, width, tile_rows, tile_columns, *flags, accumulate, *leads)
             share = len(some_rows) * len(some_columns) / (len(row_table) * breadth)
             tables = [outer_table, some_columns, some_rows, *sum_tables]
             ops.append(gemm(tile, refs, tables, fetches * share))

@@ -9,14 +9,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...job import ITEM_BYTES
-from ...model.gpu.loops import (
-    LINE_BYTES,
-    SECTOR_BYTES,
-    copy_seconds,
-    leading,
-    runs,
-)
+from ...model.gpu.loops import LINE_BYTES, SECTOR_BYTES, copy_seconds
 from ...model.gpu.problem import LONGEST_RUN, Matrix, Problem, rounded_run
+from ...model.nests import leading, runs
 from ...planning.axes import Axis, extent, fuse
 from .groups import (
     BATCH,

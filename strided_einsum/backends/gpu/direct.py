@@ -11,7 +11,8 @@ from strided_einsum_kernels.gpu import plan
 from strided_einsum_kernels.gpu.specs import LoopSpec
 
 from ...job import ITEM_BYTES
-from ...model.gpu.loops import DIRECT, SECTOR_BYTES, loop_seconds, runs
+from ...model.gpu.loops import DIRECT, SECTOR_BYTES, loop_seconds
+from ...model.nests import runs
 from ...planning.axes import extent, fuse
 from . import orders
 from .groups import BATCH, Groups, K, M, N, access, ceil_div, power_of_two

@@ -13,7 +13,8 @@ from strided_einsum_kernels.gpu.specs import Access, Spec
 
 from ...job import ITEM_BYTES
 from ...model.gpu.hardware import Gpu
-from ...model.gpu.loops import LINE_BYTES, leading, touched
+from ...model.gpu.loops import LINE_BYTES
+from ...model.nests import leading, touched
 from ...planning.axes import Axis, extent
 from .groups import Groups, access, general_mode, widest_vector
 

@@ -26,6 +26,8 @@ from .tree import Tree
 _DERIVED_PLANS = 8
 #: A cast by the library costs as much as this many more elements; and so many repay a kernel.
 _CAST_ELEMENTS, _COMPILED_CAST_ELEMENTS = 2048, 16384
+#: Any floating-point arithmetic holds a smaller factor. The library deals with the others.
+_LARGEST_BETA = 1e38
 _Plan = TypeVar("_Plan")
 
 
@@ -120,7 +122,8 @@ class Call:
         if self.runner is None:
             return self._deliver(self._new(self.dtype, fill=0), out, 1, beta)
         inputs = self._inputs(operands)
-        scales, scaled_into = beta != 0 and beta != 1, getattr(self.runner, "scaled_into", None)
+        scales = beta != 0 and beta != 1
+        scaled_into = scales and abs(beta) < _LARGEST_BETA and self._scaled_into
         rounds = scales and self._halves and not scaled_into
         if self._direct and (rounds or any(library.may_overlap(out, x) for x in inputs)):
             return self._indirect(operands, out, alpha, beta)
@@ -129,7 +132,7 @@ class Call:
             alpha = 1
         if out is None or not self._direct:
             return self._deliver(self.runner(inputs), out, alpha, beta)
-        if scales and scaled_into:
+        if scaled_into:
             return scaled_into(inputs, out, beta)
         if scales:
             library.scale(out, beta)
@@ -155,6 +158,11 @@ class Call:
     def _indirect(self) -> Call:
         """The same call through a temporary result, for an `out` that cannot be written first."""
         return Call(self.signature, self.tree, direct=False)
+
+    @cached_property
+    def _scaled_into(self) -> Callable[[Sequence[Array], Array, Any], Array] | None:
+        inexact = "float" in self._work_name or "complex" in self._work_name
+        return getattr(self.runner, "scaled_into", None) if inexact else None
 
     def _job(self) -> Job:
         signature, options, tree = self.signature, self.signature.options, self.tree

@@ -69,8 +69,8 @@ class StepReport:
 class Runner(Protocol):
     """A compiled job. It holds no operand between calls, and threads may share it.
 
-    One that can multiply `out` by a number while it adds to it has `scaled_into(operands, out,
-    beta)` too.
+    One that can multiply a floating-point `out` by a number while it adds to it has
+    `scaled_into(operands, out, beta)` too.
     """
 
     workspace_bytes: int

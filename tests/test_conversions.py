@@ -60,6 +60,18 @@ def test_a_copied_operand_is_only_its_diagonal(wrap, engine):
     assert got.tolist() == [999_999e6 + 1e6 * b for b in range(6)]
 
 
+@pytest.mark.parametrize("engine", ["array", "compiled"])
+def test_a_beta_at_the_edge_of_the_dtype_means_the_same_on_every_route(engine):
+    def scaled(dtype, beta):
+        a = torch.ones(4, 4, dtype=dtype)
+        return se.einsum("ab,bc->ac", a, a, out=a.clone(), beta=beta, engine=engine)[0, 0].item()
+
+    assert scaled(torch.uint64, 2**64 - 1) == 3
+    assert scaled(torch.float32, 1e39) == np.inf
+    with pytest.raises(RuntimeError, match="overflow"):
+        scaled(torch.int8, 300)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
 def test_torch_accumulates_into_wide_unsigned_integers(dtype):
     a, out = torch.ones(3, 3, dtype=dtype), torch.ones(3, 3, dtype=dtype)

@@ -127,9 +127,7 @@ def scale(target: Array, factor: Any) -> None:
 def add_into(target: Array, source: Array, beta: Any = 1) -> Array:
     """`target = source + beta * target`."""
     if beta != 1:
-        if target.is_floating_point() or target.is_complex():
-            return torch.add(source, target, alpha=beta, out=target)
-        scale(target, beta)
+        return torch.add(source, target, alpha=beta, out=target)
     # torch cannot add its wide unsigned integers, but signed ones wrap alike.
     if signed := _SIGNED.get(target.dtype):
         return target.view(signed).add_(source.view(signed)).view(target.dtype)

@@ -288,8 +288,9 @@ def test_copies_and_partial_sums_obey_a_memory_limit(monkeypatch, equation, shap
 def test_which_copies_and_sums_are_left_to_torch(monkeypatch, equation, side, options, want):
     monkeypatch.setattr(backend, "find_gpu", lambda device: GPU)
     monkeypatch.setattr(execute, "backend_name", lambda *job: "gpu")
-    (step,) = se.plan(equation, torch.empty(side, side, device=DEVICE), **options).steps()
-    assert step.kernel.startswith("torch.") == want
+    plan = se.plan(equation, torch.empty(side, side, device=DEVICE), **options)
+    assert [step.kernel.startswith("torch.") for step in plan.steps()] == [want]
+    assert not want or plan.info.peak_bytes == 0
 
 
 @cases("dtype", ["float32", "complex128"])
@@ -304,7 +305,7 @@ def test_a_small_input_is_put_in_the_order_of_the_largest_tensor(rng, equation, 
     assert [len(task.buffers) for task in tasks[:2]] == [2, 3]
 
 
-@cases("dtype", ["float16", "float64", "complex64", "complex128", "int8", "int64"])
+@cases("dtype", ["float16", "float64", "complex64", "complex128"])
 @table(
     "equation, gemm",
     direct=("ab->ba", "auto"),
@@ -321,11 +322,10 @@ def test_each_call_scales_out_by_its_own_factor(rng, equation, gemm, dtype):
     *operands, out = [torch.from_numpy(x.astype(dtype)).to(DEVICE) for x in (*values, old)]
     runner = runner_for(equation, operands, out, accumulate=True, gemm=gemm)
     want = old
-    for beta in [-2, 1, 3 if "int" in dtype else 0.5j if "complex" in dtype else 0.5]:
+    for beta in [-2, 1, 0.5j if "complex" in dtype else 0.5]:
         want = np.einsum(equation, *values) + beta * want
         runner(operands, out) if beta == 1 else runner.scaled_into(operands, out, beta)
-        exact = want.astype("int64") if "int" in dtype else want
-        assert np.array_equal(host(out), exact.astype(dtype))
+        assert np.array_equal(host(out), want.astype(dtype))
 
 
 def test_the_plan_names_a_whole_uneven_tile(rng, force):

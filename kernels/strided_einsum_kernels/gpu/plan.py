@@ -237,7 +237,7 @@ def multiply(a, b, c, d, S: tl.constexpr):
 
 @triton.jit
 def _from_bits(word, S: tl.constexpr):
-    WORD: tl.constexpr = tl.int64 if S.target.summed.primitive_bitwidth == 64 else tl.int32
+    WORD: tl.constexpr = tl.int64 if S.target.summed == tl.float64 else tl.int32
     return tl.cast(word, WORD).to(S.target.summed, bitcast=True)
 
 

@@ -37,10 +37,14 @@ class ArrayRunner:
             self._view = self._library.viewer(term, network.output)
         self._reports = builder.reports
         self.predicted_seconds = sum([report.predicted_seconds for report in self._reports])
-        self.workspace_bytes = 3 * max(map(network.size, labels)) * ITEM_BYTES.get(job.dtype, 16)
+        elements = 3 * max(map(network.size, labels))
+        if len(network.inputs) == 1:  # only a sum that is then moved has a temporary
+            elements = network.size(network.output) * bool(job.result_strides and not self._moves)
+        self.workspace_bytes = elements * ITEM_BYTES.get(job.dtype, 16)
 
     def __call__(self, operands: Sequence[Array], out: Array | None = None, beta: Any = 1) -> Array:
-        if self._moves and out is not None:
+        job = self._job
+        if moves := self._moves and (out is not None or job.result_strides is not None):
             result = self._view(*operands) if self._view else operands[0]
         elif self._sole:
             result = self._sole(*operands)
@@ -50,9 +54,10 @@ class ArrayRunner:
                 values.append(function(values[a], values[b]))
                 values[a] = values[b] = None
             result = values[-1]
-        job = self._job
         if out is None:
-            if job.result_strides is None or self._library.strides(result) == job.result_strides:
+            if job.result_strides is None:
+                return result
+            if not moves and self._library.strides(result) == job.result_strides:
                 return result
             out = self._library.empty(result.shape, job.result_strides, result.dtype, job.device)
         if job.accumulate:

@@ -157,10 +157,8 @@ class Loaded:
 
 def _bits(number: Any, dtype: str) -> list[int]:
     """The real and imaginary parts of `number`, as kernels hold sums of `dtype`."""
-    summed = ELEMENTS[dtype].summed
-    width = summed.primitive_bitwidth // 8
-    parts = np.array([number.real, number.imag]).astype(f"{'if'[summed.is_floating()]}{width}")
-    return list(parts.view(f"i{width}").tolist())
+    width = ELEMENTS[dtype].summed.primitive_bitwidth // 8
+    return list(np.array([number.real, number.imag], f"f{width}").view(f"i{width}").tolist())
 
 
 def _vendor_call(launch: Launch) -> _Call:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from .job import Array
@@ -9,14 +10,24 @@ from .libraries import Dtype
 from .planning.axes import strides_in_order
 from .signature import Signature
 
+#: Copying so many elements takes less time than making the views that pick out a diagonal.
+_FEW_ELEMENTS = 1 << 18
+
+
+def _term(signature: Signature, position: int) -> Sequence[int]:
+    """An operand's labels, as its copy treats them: those of a small one are all distinct."""
+    shape = signature.operands[position].shape
+    small = math.prod(shape) <= _FEW_ELEMENTS
+    return range(len(shape)) if small else signature.network.inputs[position]
+
 
 def compact_strides(signature: Signature, position: int) -> tuple[int, ...]:
     """The strides of an operand's copy: dense, and in the operand's own axis order.
 
     Only the elements that the call reads are copied, once each. So a broadcast axis keeps its
-    stride of 0, and a diagonal moves along its first axis alone.
+    stride of 0, and a large diagonal moves along its first axis alone.
     """
-    operand, term = signature.operands[position], signature.network.inputs[position]
+    operand, term = signature.operands[position], _term(signature, position)
     steps: dict[int, int] = {}
     for label, stride in zip(term, operand.strides):
         steps[label] = steps.get(label, 0) + abs(stride)
@@ -29,7 +40,7 @@ def converter(
 ) -> Callable[[Array], Array]:
     """What makes a plain copy of an operand with `compact_strides`, in each of `dtypes` in turn."""
     library, device, operand = signature.library, signature.device, signature.operands[position]
-    strides, term = compact_strides(signature, position), signature.network.inputs[position]
+    strides, term = compact_strides(signature, position), _term(signature, position)
     repeats = 0 in strides
     if operand.plain and operand.strides == strides and not repeats and len(dtypes) == 1:
         return library.caster(dtypes[0])

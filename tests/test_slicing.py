@@ -157,3 +157,9 @@ class TestFreeMemory:
         wide = np.broadcast_to(1.0, (10**9, 10**9))
         with pytest.raises(RuntimeError, match="years"):
             se.einsum("ab,bc,ca->", wide, wide, wide)
+
+
+def test_the_search_goes_on_when_slices_beat_a_narrower_tree():
+    circuit = generate("circuit:rows=6,cols=6,depth=14")
+    _, info = se.contract_path(circuit.equation, *circuit.operands(), memory_limit="200MB")
+    assert info.opt_cost < 2 * 2**41.3  # its first round ends at 2^42.1 multiplications

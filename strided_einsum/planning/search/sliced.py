@@ -37,6 +37,7 @@ _LEAST_EFFORT, _FIRST_EFFORT, _KEPT_EFFORT = 0.01, 0.5, 0.1
 
 def fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
     """`tree` sliced to fit `limits`. Its pairing is kept unless `reshapes`."""
+    unlimited_seconds = Costs(tree).seconds(search.machine)
     if reshapes and search.anneals:
         tree = _narrowed(search, tree, limits)
     if limits.target(Costs(tree)) is None:
@@ -62,7 +63,8 @@ def fit(search: Search, tree: Tree, limits: Limits, reshapes: bool) -> Tree:
             search, chain, best, Budget(budget.effort, 0.97 * budget.seconds - reserve)
         )
     else:
-        best = _in_proportion(search, chain, best, Costs(start).seconds(search.machine))
+        floor = min(unlimited_seconds, Costs(start).seconds(search.machine))
+        best = _in_proportion(search, chain, best, floor)
     if forest:
         whole = Tree(network, forest.completed(best.tree.merges), best.tree.blocks)
         best = slice_to_fit(whole, limits, objective)

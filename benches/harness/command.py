@@ -6,6 +6,7 @@ import contextlib
 import io
 import re
 import tempfile
+import time
 from typing import Any
 
 import strided_einsum as se
@@ -14,12 +15,18 @@ from strided_einsum import cli
 from .cases import Case
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
+_BYTES_PER_SECOND = 7e10
+#: OpenBLAS's threads spin so long after the check of the run before.
+_SPIN_SECONDS = 0.15
 
 
-def run_command(case: Case, tensors: bool) -> dict[str, Any]:
-    repeats = min(max(int(2e8 / (case.least_bytes + case.flops / 4)), 3), 500)
+def run_command(case: Case, tensors: bool, budget: float) -> dict[str, Any]:
+    """It gets as many calls as the other engines make in `budget` seconds, roughly."""
+    seconds = (case.least_bytes + case.flops / 4) / _BYTES_PER_SECOND
+    repeats = min(max(int(budget / seconds), 3), 500)
     options = ["--threads", str(case.threads), "--repeat", str(repeats), "--check"]
     options += ["--device", case.device] if tensors else []
+    time.sleep(_SPIN_SECONDS)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as out:
         se.save_instance(case.instance, f"{folder}/case.json")
         if status := cli.main(["run", f"{folder}/case.json", *options]):

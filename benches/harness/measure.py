@@ -39,7 +39,7 @@ def measure(
     """
     library, build = ENGINES[engine].library, ENGINES[engine].build
     if build is None:
-        return run_command(case, tensors=library == "torch")
+        return run_command(case, library == "torch", budget)
     operands = case.operands(library)
     out = None
     if case.beta is not None:

@@ -125,7 +125,7 @@ def scale(target: Array, factor: Any) -> None:
 
 
 def add_into(target: Array, source: Array, beta: Any = 1) -> Array:
-    """`target = source + beta * target`."""
+    """`target = source + beta * target`. Only a floating-point target takes a `beta`."""
     if beta != 1:
         return torch.add(source, target, alpha=beta, out=target)
     # torch cannot add its wide unsigned integers, but signed ones wrap alike.

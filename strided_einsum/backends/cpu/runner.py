@@ -51,8 +51,11 @@ class CpuRunner:
         #: What the plan itself takes, which the plan cache counts.
         self.table_bytes = op.size_bytes
 
-    def __call__(self, operands: Sequence[Array], out: Array | None = None, beta: int = 0) -> Array:
-        """`beta` is 0, or the address of a factor for `out`."""
+    def __call__(
+        self, operands: Sequence[Array], out: Array | None = None, beta: Any = None
+    ) -> Array:
+        factor = None if beta is None else library("numpy").scalar(beta, self._dtype, "cpu")
+        beta_at = 0 if factor is None else factor.ctypes.data
         try:
             out = self._new() if out is None else out
             memory = workspace.borrow(self.workspace_bytes)
@@ -62,13 +65,11 @@ class CpuRunner:
             memory = workspace.borrow(self.workspace_bytes)
         tensors = (*operands, out) if self._arrays else map(_DATA_POINTER, (*operands, out))
         pool = self._threads > 1 and POOL_OF_WORKERS.wake(self._threads)
-        self._enter((self._launch.address, pool, memory.address, beta, *tensors))
+        self._enter((self._launch.address, pool, memory.address, beta_at, *tensors))
         workspace.give_back(memory)
         return out
 
-    def scaled_into(self, operands: Sequence[Array], out: Array, beta: Any) -> Array:
-        factor = library("numpy").scalar(beta, self._dtype, "cpu")
-        return self(operands, out, factor.ctypes.data)
+    scaled_into = __call__
 
     def report(self) -> list[StepReport]:
         return list(self._reports)

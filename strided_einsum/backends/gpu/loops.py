@@ -60,11 +60,11 @@ def _in_largest_order(setting: Setting, nest: Nest) -> tuple[list[Task], Nest]:
         scattered = nest.lines([axes[j] for j in order], i) > max(4, item / 2)
         if scattered and 8 * size <= nest.sizes[largest] and size * item <= room:
             room, buffers[i] = room - size * item, setting.new_buffer(size * item)
-            moves, stride = [], 1
-            for j in [j for j in order if axes[j][i + 1]]:
-                moves.append((axes[j][0], axes[j][i + 1], stride))
-                axes[j] = (*axes[j][: i + 1], stride, *axes[j][i + 2 :])
-                stride *= axes[j][0]
+            own = [j for j in order if axes[j][i + 1]]
+            dense = make_dense({M: [axes[j] for j in own]}, i, [M])[0][M]
+            moves = [(new[0], axes[j][i + 1], new[i + 1]) for j, new in zip(own, dense)]
+            for j, new in zip(own, dense):
+                axes[j] = new
             copy = Nest(moves, (), (nest.buffers[i], buffers[i]), nest.source, nest.source)
             copies.append(plan_direct(setting, copy))
     return copies, replace(nest, kept=axes[:kept], summed=axes[kept:], buffers=tuple(buffers))

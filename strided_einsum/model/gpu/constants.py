@@ -13,9 +13,7 @@ class Constants(NamedTuple):
     wgmma: float = 1.0  # cycles taken per cycle at the peak rate, by kind of instruction
     mma: float = 5.84  # which only tiles too small to fill the matrix units use
     double: float = 1.19
-    uneven: float = (
-        1.13  # times those, for two blocks that share their rows among warps differently
-    )
+    uneven: float = 1.13  # times those, for two blocks whose warps take different rows
     spill: float = 1.04  # and for a tile that leaves no registers spare
     fragment: float = 0.697  # per 128 bytes that matrix instructions read from shared memory
     wgmma_fragment: float = 1.16

@@ -15,6 +15,7 @@ import strided_einsum as se
 from strided_einsum import execute
 from strided_einsum.backends import gpu as backend
 from strided_einsum.backends.gpu import matrices
+from strided_einsum.backends.gpu.tasks import Setting
 from strided_einsum.instances import generate
 from strided_einsum.job import ITEM_BYTES
 from strided_einsum.model.gpu.hardware import GPUS
@@ -332,6 +333,13 @@ def test_the_plan_names_a_whole_uneven_tile(rng, force):
     force(block_m=64, block_n=48, block_k=16, num_stages=3)
     (step,) = runner_for("ik,kj->ij", [tensor(rng, (70, 70))] * 2, gemm="triton").report()
     assert "gemm 64x48x16" in step.kernel
+
+
+@cases("dtype, k", [("float32", 8192), ("float64", 4096), ("int8", 300)])
+def test_a_tile_of_fewer_sums_than_a_vector_of_the_target(rng, monkeypatch, dtype, k):
+    monkeypatch.setattr(Setting, "is_common", lambda *_: False)
+    operands = tensors(rng, "abck", {"a": 2, "b": 2, "c": 16, "k": k}, dtype)
+    assert kernels(check("abck->bac", operands)) == ["reduce"]
 
 
 def test_products_are_fused_into_their_consumer(rng):

@@ -80,6 +80,9 @@ def force_route(patch, rng):
     if rng.random() < 0.5:  # the sum that is spread over the most programs
         patch.setattr(loops, "total_seconds", lambda way: -len(way))
         patch.setattr(tasks.Setting, "call_seconds", 0.0)
+    if rng.random() < 0.5:  # the tiles of other sizes
+        tile = pick(rng, [(1, 1024), (4, 256), (8, 256), (16, 64), (32, 32), (64, 16)])
+        patch.setattr(loops, "_reduce_tile", lambda nest, fast: tile)
     force_gemms(patch, rng)
     card = dataclasses.replace(GPU, units=pick(rng, [1, GPU.units]), dies=pick(rng, [1, 1, 1, 8]))
     patch.setattr(gpu, "find_gpu", lambda device: card)

@@ -65,6 +65,7 @@ def watch_gpu(patch):
             assert 0 <= start and end <= {operands: lent_bytes, operands + 1: total}[slot]
         for task in sum(tasks, []):
             for i, (buffer, tensor) in enumerate(zip(task.buffers, task.spec.tensors)):
+                assert task.blocks.get(tensor.fast, tensor.vector) % tensor.vector == 0
                 if buffer in sizes:
                     assert task.reach(i) * tensor.element.size_bytes < sizes[buffer]
         uses = [{buffer for task in level for buffer in task.buffers} for level in tasks]

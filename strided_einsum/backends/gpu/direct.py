@@ -59,7 +59,7 @@ def _tiled(setting: Setting, nest: Nest, groups: Groups, block_m: int, block_n: 
     common = setting.is_common(seconds) and not nest.padded_row
     if not (common or nest.padded_row):
         groups = orders.with_batch(groups, block_m)
-    tensors = setting.accesses(nest, groups, fast, common, tables=(K,))
+    tensors = setting.accesses(nest, groups, fast, blocks, common, tables=(K,))
     straddles = block_n > 1 and tensors[-1].vector == 1 and not common
     spec = LoopSpec(
         tensors=tensors,

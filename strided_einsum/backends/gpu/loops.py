@@ -100,7 +100,8 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     after: list[Task] = []
     if splits > 1:
         groups, nest, after = add_slices(setting, groups, (M,), splits, nest)
-    tensors = setting.accesses(nest, groups, fast, setting.is_common(seconds))
+    sizes, options = {M: block_m, K: block_k}, setting.warps(LANES)
+    tensors = setting.accesses(nest, groups, fast, sizes, setting.is_common(seconds))
     spec = LoopSpec(
         tensors=tensors,
         accumulate=nest.accumulate,
@@ -109,7 +110,6 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
         block_n=block_k,
     )
     scalars = slice_scalars(workers, splits, slice_blocks, points // tensors[-1].vector)
-    sizes, options = {M: block_m, K: block_k}, setting.warps(LANES)
     programs = workers * splits
     task = Task("reduce", spec, nest.buffers, groups, seconds, programs, sizes, scalars, options)
     return [task, *after]

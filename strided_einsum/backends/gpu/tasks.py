@@ -60,6 +60,7 @@ class Setting:
         nest: Nest,
         groups: Groups,
         fast: Sequence[int],
+        blocks: Mapping[int, int],
         common: bool,
         tables: Sequence[int] = (),
     ) -> tuple[Access, ...]:
@@ -70,7 +71,9 @@ class Setting:
             is_target, vector = i == nest.inputs, 1
             dtype = nest.target if is_target else nest.source
             if self.aligned and not common:
-                vector = widest_vector(groups, i, group, dtype, is_target and nest.padded_row > 0)
+                padded = is_target and nest.padded_row > 0
+                # Every tile must start on a whole vector.
+                vector = min(widest_vector(groups, i, group, dtype, padded), blocks[group])
             accesses.append(access(groups, i, dtype, group, vector, modes, masked=is_target))
         return tuple(accesses)
 

@@ -35,10 +35,9 @@ class Call:
     """A planned call. It holds no array, and threads may share it.
 
     `dtype` is the result's, and `work_dtype` the backend's. `runner` is None where nothing is
-    computed: for views and for empty extents. `run(operands)` is the call without `out`.
+    computed: for views and for empty extents.
     """
 
-    run: Callable[[Sequence[Array]], Array]
     tree: Tree
     _copies: dict[int, tuple[int, ...]]
     _narrows: bool
@@ -54,23 +53,25 @@ class Call:
         self._choose_casts(direct)
         self.result_strides = ordered_strides(signature)
         self.runner: Runner | None = None
-        self.run = self.__call__
         self.is_view = self._is_view()
         self._derived: dict[Hashable, Any] = {}
+        short_cut: Callable[[Sequence[Array]], Array] | None = None
         if self.is_view:
             view = library.viewer(network.inputs[0], network.output)
-            self.run = lambda operands: view(operands[0])
+            short_cut = lambda operands: view(operands[0])  # noqa: E731
         elif 0 not in network.sizes:
             job, self.runner = runners.build(self._job(), signature.options)
             if job.tree.blocks != self.tree.blocks:
                 self.tree = replace(self.tree, blocks=job.tree.blocks)
-            if not self._copies and not self._narrows:
-                self.run = self.runner
-        if signature.options.strip_exponent:
-            self.run = self.stripped
-        elif library.NAME == "numpy" and not network.output:
-            run = self.run
-            self.run = lambda operands: _item(run(operands))
+            if not (self._copies or self._narrows or signature.options.strip_exponent):
+                short_cut = self.runner
+        if short_cut is not None:  # it does not refer to the call, which so dies with its cache
+            as_scalar = library.NAME == "numpy" and not network.output
+            vars(self)["run"] = (lambda x: _item(short_cut(x))) if as_scalar else short_cut
+
+    def run(self, operands: Sequence[Array]) -> Array:
+        """The call without `out`."""
+        return self.stripped(operands) if self.signature.options.strip_exponent else self(operands)
 
     def _choose_arithmetic(self, tree: Tree | None) -> None:
         """Set the tree, the engine and the working dtype."""
@@ -202,9 +203,10 @@ class Call:
         if elements < (1 if options.engine == "compiled" else _COMPILED_CAST_ELEMENTS):
             return {}
         wrapped = self.tree.blocks or options.strip_exponent or options.path.max_bytes
-        if wrapped or execute.backend_name(signature.device, work, self._engine) != "cpu":
+        backend = execute.backend_name(signature.device, work, self._engine)
+        if wrapped or backend == "array":
             return {}
-        can_convert = execute.load_backend("cpu").can_convert
+        can_convert = execute.load_backend(backend).can_convert
         names = {i: signature.library.dtype_name(dtype) for i, dtype in dtypes.items()}
         return {i: x for i, x in names.items() if x in ITEM_BYTES and can_convert(x, work)}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from .job import Array
 from .libraries import Dtype
-from .planning.axes import strides_in_order
+from .planning.axes import dense_like
 from .signature import Signature
 
 #: Copying so many elements takes less time than making the views that pick out a diagonal.
@@ -31,8 +31,8 @@ def compact_strides(signature: Signature, position: int) -> tuple[int, ...]:
     steps: dict[int, int] = {}
     for label, stride in zip(term, operand.strides):
         steps[label] = steps.get(label, 0) + abs(stride)
-    moving = sorted([label for label in steps if steps[label]], key=steps.__getitem__)
-    return strides_in_order(operand.shape, list(map(term.index, moving)))
+    dense = dense_like(steps, {label: n or 1 for label, n in zip(term, operand.shape)})
+    return tuple([dense.pop(label, 0) for label in term])
 
 
 def converter(

@@ -30,11 +30,12 @@ def load_backend(name: str) -> Any:
 def compile_job(job: Job) -> Runner:
     """A runner for `job`, on the backend that suits its device, dtype and size."""
     backend = backend_name(job.device, job.dtype, job.engine)
-    if backend == "cpu" and job.engine == "auto" and len(job.strides) <= 3 and not job.stored:
+    may_choose = job.engine == "auto" and not job.stored
+    if backend == "cpu" and may_choose and len(job.strides) <= 3:
         runner = array.compile_job(job)
         if runner.predicted_seconds < (_SMALL_SECONDS if len(job.strides) < 3 else _TINY_SECONDS):
             return runner
-    if backend == "gpu" and job.engine == "auto" and _suits_torch(job):
+    if backend == "gpu" and may_choose and _suits_torch(job):
         return array.compile_job(job)
     return load_backend(backend).compile_job(job)
 

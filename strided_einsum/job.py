@@ -47,7 +47,7 @@ class Job:
     threads: int = 1
     engine: str = "auto"  # or "compiled", or "array" for the library's own operations
     gemm: str = "auto"  # on a GPU: "triton" or "vendor" forces whose GEMM runs
-    #: For the CPU backend only: the operands, and after them the result, that have another dtype.
+    #: The operands that have another dtype, and on the CPU the result, which is numbered last.
     stored: Mapping[int, str] = field(default_factory=dict, hash=False)
     #: On a GPU: what one step may take for copies and partial sums that only make it faster.
     spare_bytes: float = math.inf

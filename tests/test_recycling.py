@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import strided_einsum as se
+from strided_einsum.cache import CALLS
 
 N = 600
 
@@ -85,6 +86,15 @@ def test_a_recycled_tensor_is_an_ordinary_one():
 
 def resident_bytes():
     return psutil.Process().memory_info().rss
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64"}, {"strip_exponent": True}])
+def test_a_release_frees_plans_without_the_garbage_collector(options):
+    se.release_memory()
+    se.einsum("ab,ab->", *[torch.ones(9, 9)] * 2, **options)
+    calls = list(map(weakref.ref, CALLS.values()))
+    se.release_memory()
+    assert calls and not any(call() for call in calls)
 
 
 def test_a_result_that_dies_after_a_release_is_freed():

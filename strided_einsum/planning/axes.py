@@ -83,6 +83,14 @@ def dense_strides(
     return strides
 
 
+def dense_like(
+    strides: Mapping[int, int], sizes: Sequence[int] | Mapping[int, int]
+) -> dict[int, int]:
+    """The strides of a dense copy in a tensor's own order. Broadcast labels are left out."""
+    moving = [label for label, stride in strides.items() if stride]
+    return dense_strides(sorted(moving, key=lambda label: abs(strides[label])), sizes)
+
+
 def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """The element strides of a C-order array."""
     return strides_in_order(shape, range(len(shape) - 1, -1, -1))

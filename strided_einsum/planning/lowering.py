@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..job import Job
 from ..program import Program, Step, View
 from ..tree import Tree
-from .axes import dense_strides
+from .axes import dense_like, dense_strides
 
 
 class Reader(NamedTuple):
@@ -86,6 +86,12 @@ def label_strides(
         if sizes[label] != 1:
             merged[label] = merged.get(label, 0) + stride
     return merged
+
+
+def copy_step(view: View, buffer: int, sizes: Sequence[int]) -> Step:
+    """The step that copies each distinct element of `view` into `buffer`, in the same order."""
+    dense = dense_like(view.strides, sizes)
+    return Step((View(view.buffer, {c: view.strides[c] for c in dense}),), View(buffer, dense))
 
 
 def _depth_first(tree: Tree) -> list[int]:

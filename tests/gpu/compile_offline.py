@@ -35,6 +35,8 @@ JOBS = {
     "one block": ("ik,jk->ij", dict(i=8192, j=8192, k=24), "float16"),
     "padded rows": ("kai,kj->iaj", dict(a=25, i=411, j=2001, k=3001), "float16"),
     "reduction": ("ik,k->i", dict(i=40, k=1 << 20), "int32"),
+    "mixed sum": ("ik,k->i", dict(i=4000, k=5000), "complex128", {0: "uint8", 1: "complex64"}),
+    "mixed product": ("ab,ba->ab", dict(a=4000, b=5000), "float32", {0: "bfloat16", 1: "bool"}),
     "network": ("ab,bc,cd,de,ef,fg->ag", dict(a=3, b=3, c=3, d=900, e=40, f=300, g=9), "float32"),
     "scaled product": ("ik,kj->ij", dict(i=300, j=200, k=40), "complex64"),
     "scaled sum": ("ik,k->i", dict(i=4000, k=5000), "float16"),
@@ -44,13 +46,22 @@ JOBS = {
 }
 
 
-def launches(gpu, equation, sizes, dtype, scaled=False):
+def launches(gpu, equation, sizes, dtype, stored=(), scaled=False):
     shapes = [[sizes[c] for c in term] for term in equation.partition("->")[0].split(",")]
     network, count = parse(equation, shapes), len(shapes)
     merges = tuple([(count + i - 1 if i else 0, i + 1) for i in range(count - 1)])
     strides, result = tuple(map(c_strides, shapes)), c_strides(network.result_shape)
     gemm = "triton" if "k" in equation and "j" in equation else "auto"
-    job = Job(Tree(network, merges), dtype, strides, result, scaled, "torch", gemm=gemm)
+    job = Job(
+        Tree(network, merges),
+        dtype,
+        strides,
+        result,
+        scaled,
+        "torch",
+        gemm=gemm,
+        stored=dict(stored),
+    )
     return backend.compile_job(job, gpu).schedule(scaled=scaled).launches
 
 
@@ -93,10 +104,10 @@ def main(card):
     else:
         target, facts = GPUTarget("cuda", int(gpu.arch[3:]), 32), nvidia_facts
     compile_variant(WRITE_WORDS, target)
-    for name, (equation, sizes, dtype) in JOBS.items():
+    for name, (equation, sizes, dtype, *stored) in JOBS.items():
         if gpu.vendor == "intel" and dtype in ("float64", "complex128"):
             continue  # which this version cannot multiply
-        every = launches(gpu, equation, sizes, dtype, name.startswith("scaled"))
+        every = launches(gpu, equation, sizes, dtype, *stored, scaled=name.startswith("scaled"))
         for variant in dict.fromkeys(x.variant for x in every):
             spec, kernel = variant.spec, compile_variant(variant, target)
             row = {"job": name, "kernel": variant.kernel, "indirect": spec.indirect}

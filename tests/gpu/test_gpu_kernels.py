@@ -283,7 +283,8 @@ def test_copies_and_partial_sums_obey_a_memory_limit(monkeypatch, equation, shap
         ("aa->", 99, {}, False),
         ("ab->ba", 99, {"order": "C"}, True),
         ("ab->ba", 2999, {"order": "C"}, False),
-        ("ab->ba", 2999, {"order": "F", "dtype": "float64"}, True),
+        ("ab->ba", 2999, {"order": "F", "dtype": "float64"}, False),
+        ("ab->ba", 99, {"order": "F", "dtype": "float64"}, True),
     ],
 )
 def test_which_copies_and_sums_are_left_to_torch(monkeypatch, equation, side, options, want):
@@ -340,6 +341,55 @@ def test_a_tile_of_fewer_sums_than_a_vector_of_the_target(rng, monkeypatch, dtyp
     monkeypatch.setattr(Setting, "is_common", lambda *_: False)
     operands = tensors(rng, "abck", {"a": 2, "b": 2, "c": 16, "k": k}, dtype)
     assert kernels(check("abck->bac", operands)) == ["reduce"]
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Sends public calls to the GPU backend, also in the interpreter."""
+    monkeypatch.setattr(backend, "find_gpu", lambda device: GPU)
+    monkeypatch.setattr(execute, "backend_name", lambda *job: "gpu")
+    se.release_memory()
+    yield
+    se.release_memory()
+
+
+@cases("source", ITEM_BYTES)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # overflow in the interpreter
+def test_every_conversion_gives_torchs_values(rng, on_gpu, source):
+    bits = torch.from_numpy(rng.integers(0, 256, 16 * 275, np.uint8))
+    bits[:16] = torch.tensor([0, 0, 0, 0, 0, 0, 0, 128] * 2)  # -0.0 in every format
+    a = bits % 3 == 0 if source == "bool" else bits.view(getattr(torch, source))
+    if INTERPRETED and source == "bfloat16":  # the interpreter misreads its subnormal numbers
+        a = a.masked_fill(a.abs() < 2e-38, -0.0)
+    for target in ("int8", "uint16", "int64", "float32", "float64", "complex64", "complex128"):
+        if source != target and backend.can_convert(source, target):
+            options = {"dtype": target, "casting": "unsafe", "engine": "compiled"}
+            assert se.plan("a->a", a.to(DEVICE), **options).steps()[0].kernel == "convert"
+            got = host(se.einsum("a->a", a.to(DEVICE), **options))
+            want = host(a.to(getattr(torch, target)))
+            np.testing.assert_array_equal(got, want, f"to {target}", strict=True)
+            assert (np.signbit(got.real) == np.signbit(want.real))[want == 0].all()
+
+
+@table(
+    "equation, gemm, want",
+    sum=("ab,b->a", "auto", "reduce"),
+    product=("ab,b->ab", "auto", "direct"),
+    gemm=("ab,bc->ac", "triton", "convert + "),
+)
+def test_only_a_gemm_needs_a_converted_copy(rng, on_gpu, equation, gemm, want):
+    a, b = tensors(rng, equation, {"a": 40, "b": 700, "c": 20}, "float32")
+    plan = se.plan(equation, a, b.double(), gemm=gemm)
+    assert plan.steps()[0].kernel.startswith(want)
+    torch.testing.assert_close(plan(a, b.double()), torch.einsum(equation, a.double(), b.double()))
+
+
+@cases("dtype", ["float16", "float64"])
+@cases("equation, accumulate", [("ab,ba->", False), ("cab,cba->c", True)])
+def test_a_sum_over_crossed_inputs_takes_two_stages(rng, equation, accumulate, dtype):
+    operands = tensors(rng, equation, {"a": 61, "b": 3001, "c": 2}, dtype)
+    first, *_ = check(equation, operands, accumulate)
+    assert first.spec.tensors[0].fast != first.spec.tensors[1].fast
 
 
 def test_products_are_fused_into_their_consumer(rng):

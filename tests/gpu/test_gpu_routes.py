@@ -26,6 +26,8 @@ from strided_einsum.model.gpu.gemm import candidates
 
 DTYPES = ["float64", "float32", "float16", "complex64"] * 3
 DTYPES += ["bfloat16", "complex128", "int64", "int32", "int8", "bool"]
+#: What the operands of a call in a wider dtype may have.
+OTHERS = [torch.bool, torch.uint8, torch.int32, torch.float16, torch.float32, torch.complex64]
 QUICK = "0:16" if INTERPRETED else "0:100"
 FIRST, END = map(int, os.environ.get("EINSUM_ROUTE_SEEDS", QUICK).split(":"))
 
@@ -149,7 +151,7 @@ def draw_tensor(rng, own, poisoned, shape, dtype, writable=False):
     )
     strides = [int(stride) for stride in layout.strides(shape)]
     tensor = poisoned.empty(shape, strides, dtype, offset=int(rng.random() < 0.08))
-    values = torch.from_numpy(own.integers(-1, 2, (2, *shape)))
+    values = torch.from_numpy(own.integers(0 if dtype == torch.uint8 else -1, 2, (2, *shape)))
     values = (values[0] + 1j * values[1] if dtype.is_complex else values[0]).to(DEVICE, dtype)
     # Where elements overlap, any of the values will do.
     firsts = tuple(slice(None if stride else 1) for stride in strides)
@@ -183,12 +185,19 @@ def check_case(seed, patch):
     patch.setattr(streams.streams(torch.empty(0, device=DEVICE).device), "empty", poisoned.empty)
     terms, output, sizes = draw_network(rng, own)
     equation, dtype = f"{','.join(terms)}->{output}", getattr(torch, pick(rng, DTYPES))
-    operands = [draw_tensor(rng, own, poisoned, [sizes[c] for c in x], dtype) for x in terms]
-    inexact = dtype.is_floating_point or dtype.is_complex
-    if inexact and own.random() < 0.25:
-        victim = pick(own, operands)
+    others = [x for x in OTHERS if torch.promote_types(x, dtype) == dtype and rng.random() < 0.12]
+    operands = [
+        draw_tensor(rng, own, poisoned, [sizes[c] for c in x], pick(rng, [dtype, *others]))
+        for x in terms
+    ]
+    victim = pick(own, operands)
+    if (victim.is_floating_point() or victim.is_complex()) and own.random() < 0.25:
         victim[tuple(own.integers(victim.shape).tolist())] = pick(own, [np.nan, np.inf])
-    want = np.asarray(np.einsum(equation, *map(wide, operands)))
+
+    def exact():
+        return np.asarray(np.einsum(equation, *[wide(x.to(dtype)) for x in operands]))
+
+    want = exact()
     options = {"engine": "compiled", "optimize": "greedy", "dtype": dtype}
     options["gemm"] = pick(rng, ["auto", "auto", "triton", "triton", "triton", "vendor"])
     copies = len(terms) == 1 and len(output) == len(terms[0])
@@ -200,7 +209,7 @@ def check_case(seed, patch):
         if output in terms and own.random() < 0.5:
             options["out"] = out.copy_(operands[terms.index(output)])
             operands[terms.index(output)] = out
-            want = np.einsum(equation, *map(wide, operands)) * options.get("alpha", 1)
+            want = exact() * options.get("alpha", 1)
             want = np.asarray(want + options["beta"] * wide(out) if "beta" in options else want)
     assert_same(se.einsum(equation, *operands, **options), want)
     assert poisoned.intact()

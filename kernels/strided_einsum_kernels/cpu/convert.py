@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from ..dtypes import KINDS, kind
 from . import jit
 from .host import host
 from .ir import WORD, Function, Value
 from .ops import Op, Ref, Table, resolve
 
 _RUN, _ROWS, _OUTER = 5, 8, 11
-_KINDS = ["bool", "int", "float", "complex"]
-_FLOAT, _COMPLEX = _KINDS.index("float"), _KINDS.index("complex")
+_FLOAT, _COMPLEX = KINDS.index("float"), KINDS.index("complex")
 _FLOATS = {16: "half", 32: "float", 64: "double"}
 
 
@@ -26,10 +26,10 @@ class _Format(NamedTuple):
 
     @staticmethod
     def of(dtype: str) -> _Format:
-        kind = next(i for i, name in enumerate(_KINDS) if name in dtype)
-        bits = int(dtype.partition(_KINDS[kind])[2] or 8) // (2 if kind == _COMPLEX else 1)
-        as_integer = kind < _FLOAT or dtype == "bfloat16"
-        return _Format(kind, bits, f"i{bits}" if as_integer else _FLOATS[bits])
+        own = kind(dtype)
+        bits = int(dtype.partition(KINDS[own])[2] or 8) // (2 if own == _COMPLEX else 1)
+        as_integer = own < _FLOAT or dtype == "bfloat16"
+        return _Format(own, bits, f"i{bits}" if as_integer else _FLOATS[bits])
 
 
 def can_convert(source: str, target: str) -> bool:
@@ -39,7 +39,7 @@ def can_convert(source: str, target: str) -> bool:
         return False
     if halves and "float32" not in (source, target):
         return False
-    return _Format.of(source).kind <= _Format.of(target).kind
+    return kind(source) <= kind(target)
 
 
 def convert(

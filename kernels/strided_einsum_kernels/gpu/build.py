@@ -23,12 +23,14 @@ import triton
 from triton.compiler import ASTSource
 
 from . import gemm, loops, plan
-from .specs import Spec, Variant
+from .specs import ELEMENTS, Spec, Variant
 
 KERNELS = {"gemm": gemm.gemm, "direct": loops.direct, "reduce": loops.reduce}
 
 #: The variant that stands for `plan.write_words`, and how many 64-bit words one launch carries.
-WRITE_WORDS = Variant("write_words", Spec(tensors=()), (("num_warps", 1),))
+WRITE_WORDS = Variant(
+    "write_words", Spec(tensors=(), source=ELEMENTS["int64"]), (("num_warps", 1),)
+)
 WORDS = 32
 
 #: A worker takes as long to start as threads take for about this many variants.

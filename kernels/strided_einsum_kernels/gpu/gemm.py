@@ -62,7 +62,7 @@ def gemm(plan, start, mapped, buffers, S: tl.constexpr):
     a = find_matrix(plan, record, buffers, batch, A, S)
     b = find_matrix(plan, record, buffers, batch, B, S)
     c = find_matrix(plan, record, buffers, batch, C, S)
-    c = advance(c, split * tl.load(record + SLICE_STRIDE) * S.tensors[C].vector, S)
+    c = advance(c, split * tl.load(record + SLICE_STRIDE) * S.tensors[C].vector, C, S)
     if S.persistent or S.tensors[A].described:
         await_inputs(S)
     a_from = _describe(a, record, A, M, S.block_m, K, S.block_k, S)
@@ -233,11 +233,11 @@ def _block(pointer, shift, side, inner, left, TENSOR: tl.constexpr, S: tl.conste
     if S.tensors[TENSOR].masked:
         mask &= tl.expand_dims(side[1], K_AXIS)
     outer, inner = tl.expand_dims(side[0], K_AXIS), tl.expand_dims(inner, 1 - K_AXIS)
-    pointer = advance(pointer, shift, S)
+    pointer = advance(pointer, shift, TENSOR, S)
     if K_FAST:
-        return load(tile_of(pointer, inner, outer, TENSOR, K_AXIS, S), mask, S)
+        return load(tile_of(pointer, inner, outer, TENSOR, K_AXIS, S), mask, S.source)
     else:
-        return load(tile_of(pointer, outer, inner, TENSOR, 1 - K_AXIS, S), mask, S)
+        return load(tile_of(pointer, outer, inner, TENSOR, 1 - K_AXIS, S), mask, S.source)
 
 
 @triton.jit

@@ -119,7 +119,7 @@ def _copy_in_sectors(plan, record, buffers, batch, first_m, first_n, S: tl.const
         lanes = tl.arange(32 * strip, 32 * strip + 32)
         columns = locate(plan, record, first_m, lanes, 1, M, S)
         offsets += (tl.where(inside(record, first_m, lanes, 1, M, S), columns, -1)[None, :],)
-    first = advance(target, locate(plan, record, first_m, first_m * 0, 1, M, S), S)
+    first = advance(target, locate(plan, record, first_m, first_m * 0, 1, M, S), 1, S)
     phase = first.to(tl.int64).to(tl.int32) // (32 // S.sector) + rows.to(tl.int32)
     spills = (phase & (S.sector - 1)) + tl.arange(0, 32)[None, :] >= 32
     has_rows = inside(record, first_n, down, 1, N, S)[:, None]
@@ -150,9 +150,9 @@ def _place(plan, record, buffers, batch, first_m, first_n, TENSOR: tl.constexpr,
 @triton.jit
 def _pointers(pointer, rows, columns, TENSOR: tl.constexpr, S: tl.constexpr):
     if len(columns.shape) == 1:
-        return advance(pointer, columns, S)
+        return advance(pointer, columns, TENSOR, S)
     elif S.tensors[TENSOR].fast == M and S.tensors[TENSOR].modes[M] == "none":
-        return advance(pointer, rows, S)  # one column, which takes any layout
+        return advance(pointer, rows, TENSOR, S)  # one column, which takes any layout
     elif S.tensors[TENSOR].fast == M:
         return tile_of(pointer, columns, rows, TENSOR, 1, S)
     else:
@@ -167,10 +167,10 @@ def _terms(inputs, count, first, depth, S: tl.constexpr):
             pointer = inputs[4 * i]
             if S.loops or j > 0:
                 term = tl.load(inputs[4 * i + 3] + first + j)
-                pointer = advance(pointer, term * S.tensors[i].vector, S)
+                pointer = advance(pointer, term * S.tensors[i].vector, i, S)
             pointers = _pointers(pointer, inputs[4 * i + 1], inputs[4 * i + 2], i, S)
             mask = tl.zeros(pointers.shape, tl.int32) + (first + j) < depth if S.loops else None
-            x, y = _factor(pointers, mask, S)
+            x, y = _factor(pointers, mask, i, S)
             if i == 0:
                 real, imag = x, y
             else:
@@ -211,7 +211,7 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
             terms = locate(plan, record, k, tl.arange(0, S.block_n), i, K, S)
             exist = inside(record, k, tl.arange(0, S.block_n), i, K, S)
             pointers = _pointers(inputs[2 * i], terms[:, None], inputs[2 * i + 1], i, S)
-            x, y = _factor(pointers, exist[:, None], S)
+            x, y = _factor(pointers, exist[:, None], i, S)
             if i == 0:
                 real, imag = x, y
             else:
@@ -221,11 +221,15 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
     results += split * tl.load(record + SLICE_STRIDE) * S.tensors[S.inputs].vector
     mask = inside(record, first_m, lanes, S.inputs, M, S)
     totals = tl.sum(sum_real, 0), tl.sum(sum_imag, 0)
-    store(advance(target, results, S), mask, totals[0], totals[1], buffers, 0, S)
+    store(advance(target, results, S.inputs, S), mask, totals[0], totals[1], buffers, 0, S)
 
 
 @triton.jit
-def _factor(pointers, mask, S: tl.constexpr):
-    """An input's tile, in the type of the sums."""
-    real, imag = load(pointers, mask, S)
+def _factor(pointers, mask, TENSOR: tl.constexpr, S: tl.constexpr):
+    """An input's tile, in the type of the sums. One of another dtype is cast on the way."""
+    ELEMENT: tl.constexpr = S.tensors[TENSOR].element
+    real, imag = load(pointers, mask, ELEMENT)
+    if ELEMENT != S.source:
+        real = real.to(ELEMENT.part).to(S.source.part)
+        imag = imag.to(S.source.part) if ELEMENT.is_complex else tl.zeros_like(real)
     return real.to(S.source.summed), imag.to(S.source.summed)

@@ -184,15 +184,15 @@ def _from_tables(
 
 
 @triton.jit
-def advance(pointer, offsets, S: tl.constexpr):
-    return pointer + offsets * S.source.words
+def advance(pointer, offsets, TENSOR: tl.constexpr, S: tl.constexpr):
+    return pointer + offsets * S.tensors[TENSOR].element.words
 
 
 @triton.jit
 def find_matrix(plan, record, buffers, batch, TENSOR: tl.constexpr, S: tl.constexpr):
     """A pointer to one batch entry of a tensor."""
     pointer = find_buffer(record, buffers, TENSOR, S)
-    return advance(pointer, locate(plan, record, batch, batch * 0, TENSOR, BATCH, S), S)
+    return advance(pointer, locate(plan, record, batch, batch * 0, TENSOR, BATCH, S), TENSOR, S)
 
 
 @triton.jit
@@ -203,23 +203,23 @@ def tile_of(pointer, along, across, TENSOR: tl.constexpr, AXIS: tl.constexpr, S:
     knows none. A claimed run of two settles that, and with no known alignment it widens no access.
     """
     if S.tensors[TENSOR].is_widest:  # few addresses, which take the fewest registers this way
-        pointers = pointer + (along + across) * S.source.words
+        pointers = advance(pointer, along + across, TENSOR, S)
     else:  # a lane has few offsets `along`, and adding those first takes the fewest instructions
-        pointers = advance(pointer, along, S) + across * S.source.words
+        pointers = advance(advance(pointer, along, TENSOR, S), across, TENSOR, S)
     if S.tensors[TENSOR].vector == 1:
         pointers = tl.max_contiguous(pointers, [2 - AXIS, 1 + AXIS])
     return pointers
 
 
 @triton.jit
-def load(pointers, mask, S: tl.constexpr):
+def load(pointers, mask, ELEMENT: tl.constexpr):
     """The real and imaginary parts, or zeros outside `mask`. A real type gives its value twice."""
     OTHER: tl.constexpr = None if mask is None else 0
     real = tl.load(pointers, mask, OTHER)
     imag = real
-    if S.source.words == 2:
+    if ELEMENT.words == 2:
         imag = tl.load(pointers + 1, mask, OTHER)
-    elif S.source.is_complex:
+    elif ELEMENT.is_complex:
         imag = (real >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         real = real.to(tl.int32).to(tl.float32, bitcast=True)
     return real, imag
@@ -245,7 +245,7 @@ def _from_bits(word, S: tl.constexpr):
 def store(pointers, mask, real, imag, buffers, AXIS: tl.constexpr, S: tl.constexpr):
     """Write or add sums to the target, rounding once."""
     if S.accumulate:
-        x, y = load(pointers, mask, S)
+        x, y = load(pointers, mask, S.target)
         x, y = x.to(real.dtype), y.to(imag.dtype)
         if S.scaled:
             beta_real = _from_bits(buffers[len(buffers) - 2], S)

@@ -29,9 +29,13 @@ def _real(dtype: tl.dtype, summed: tl.dtype) -> Element:
 
 ELEMENTS = {
     "bool": Element(tl.int8, tl.int1, tl.int32),
-    # Wrapping sums and products do not depend on the sign.
+    # Wrapping sums and products do not depend on the sign. Only a conversion does.
     **{
-        f"{sign}int{bits}": _real(getattr(tl, f"int{bits}"), tl.int64 if bits > 32 else tl.int32)
+        f"{sign}int{bits}": Element(
+            getattr(tl, f"int{bits}"),
+            getattr(tl, f"{sign}int{bits}"),
+            tl.int64 if bits > 32 else tl.int32,
+        )
         for sign in ("", "u")
         for bits in (8, 16, 32, 64)
     },
@@ -71,15 +75,12 @@ class Spec:
     """What all kernels share. `tensors` are the inputs and then the target."""
 
     tensors: tuple[Access, ...]
+    source: Element  # what the inputs are read as. Those of a GEMM must be stored so too
     accumulate: bool = False  # add to the target
     scaled: bool = False  # after multiplying it by a number, whose bits follow the buffers
     index: tl.dtype = tl.int32  # of the plan's entries and of element offsets
     indirect: bool = False  # buffers are found in a table of addresses, and steps share a launch
     overlapped: bool = False  # may start before the previous kernel ends (sm_90's PDL)
-
-    @property
-    def source(self) -> Element:
-        return self.tensors[0].element
 
     @property
     def target(self) -> Element:

@@ -6,15 +6,15 @@ neighbour, so that the converted tensor exists only block by block.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from strided_einsum_kernels.cpu.convert import convert
 from strided_einsum_kernels.cpu.ops import Op, Ref
 
 from ...job import ITEM_BYTES, Job
-from ...planning.axes import Axis, dense_strides, fuse, offsets
-from ...planning.lowering import label_strides
+from ...planning.axes import Axis, dense_like, fuse, offsets
+from ...planning.lowering import copy_step, label_strides
 from ...program import Program, Step, View
 from .blocks import Machine, vector_width
 
@@ -24,37 +24,30 @@ def with_conversions(job: Job, lower: Callable[[Job], Program]) -> Program:
     network, count = job.tree.network, len(job.strides)
     sizes, strides, sources = network.sizes, list(job.strides), {}
     for i in job.stored.keys() - {count}:
-        term = network.inputs[i]
-        # Only a diagonal's own elements are converted, and a broadcast's only once.
-        sources[i] = {c: s for c, s in label_strides(term, strides[i], sizes).items() if s}
-        dense = _dense_like(sources[i], sizes)
-        strides[i] = tuple([dense.pop(c, 0) for c in term])
+        sources[i] = View(i, label_strides(network.inputs[i], strides[i], sizes))
+        dense = dense_like(sources[i].strides, sizes)
+        strides[i] = tuple([dense.pop(c, 0) for c in network.inputs[i]])
     program = lower(replace(job, strides=tuple(strides)))
     steps, intermediates = [], dict(program.intermediates)
 
-    def between(stored: Mapping[int, int]) -> View:
-        view = View(count + 1 + len(intermediates), _dense_like(stored, sizes))
-        intermediates[view.buffer] = view.size(sizes)
-        return view
+    def copy(view: View) -> Step:
+        step = copy_step(view, count + 1 + len(intermediates), sizes)
+        intermediates[step.target.buffer] = step.target.size(sizes)
+        return step
 
     def read(view: View) -> View:
         if view.buffer not in sources:
             return view
-        target = between(sources[view.buffer])
-        steps.append(Step((View(view.buffer, sources[view.buffer]),), target))
-        return View(target.buffer, view.strides)
+        steps.append(copy(sources[view.buffer]))
+        return View(steps[-1].target.buffer, view.strides)
 
     for step in program.steps:
         steps.append(replace(step, inputs=tuple(map(read, step.inputs))))
     if count in job.stored:
         result = steps[-1].target
-        steps[-1] = replace(steps[-1], target=between(result.strides))
+        steps[-1] = replace(steps[-1], target=copy(result).target)
         steps.append(Step((steps[-1].target,), result))
     return replace(program, steps=tuple(steps), intermediates=intermediates)
-
-
-def _dense_like(strides: Mapping[int, int], sizes: Sequence[int]) -> dict[int, int]:
-    return dense_strides(sorted(strides, key=lambda c: abs(strides[c])), sizes)
 
 
 def conversion(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ...job import ITEM_BYTES, Job, Runner
+from strided_einsum_kernels.dtypes import kind
+
+from ...job import HALVES, ITEM_BYTES, Job, Runner
 from ...model.gpu.gemm import require_dtype
 from ...model.gpu.hardware import Gpu, find_gpu
 from ...planning.axes import extent, fuse
@@ -10,7 +12,12 @@ from ...program import Program
 from .runner import GpuRunner
 from .steps import lower_job
 
-__all__ = ["compile_job", "compile_program", "lower_job"]
+__all__ = ["can_convert", "compile_job", "compile_program", "lower_job"]
+
+
+def can_convert(source: str, target: str) -> bool:
+    """Whether the kernels read `source` as `target`: not as a lower kind, or as half precision."""
+    return target not in HALVES and kind(source) <= kind(target)
 
 
 def compile_job(job: Job, gpu: Gpu | None = None) -> Runner:

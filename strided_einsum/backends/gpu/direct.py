@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from strided_einsum_kernels.gpu import plan
-from strided_einsum_kernels.gpu.specs import LoopSpec
+from strided_einsum_kernels.gpu.specs import ELEMENTS, LoopSpec
 
 from ...job import ITEM_BYTES
 from ...model.gpu.loops import DIRECT, SECTOR_BYTES, loop_seconds
@@ -36,8 +36,8 @@ def plan_direct(setting: Setting, nest: Nest) -> Task:
         words = f"int{8 * ITEM_BYTES[nest.source]}"
         nest = replace(nest, source=words, target=words)
     groups: Groups = {M: orders.in_one_line(nest), K: fuse(nest.summed, nest.largest + 1)}
-    # The tiny kernel adds zeros, which would spoil the -0.0 in a copy of complex128.
-    exact = nest.source == "complex128" and nest.inputs == depth == 1
+    # The tiny kernel adds zeros, which would spoil a -0.0 that is only moved.
+    exact = nest.only_moves and "int" not in nest.source
     if points <= TINY_POINTS and nest.inputs <= TINY_INPUTS and not exact:
         return _tiny(setting, nest, groups)
     tile = orders.into_padded_rows(nest)
@@ -63,6 +63,7 @@ def _tiled(setting: Setting, nest: Nest, groups: Groups, block_m: int, block_n: 
     straddles = block_n > 1 and tensors[-1].vector == 1 and not common
     spec = LoopSpec(
         tensors=tensors,
+        source=ELEMENTS[nest.source],
         accumulate=nest.accumulate,
         inputs=nest.inputs,
         block_m=block_m,
@@ -125,19 +126,20 @@ def _tiny(setting: Setting, nest: Nest, groups: Groups) -> Task:
     programs, trips = ceil_div(extent(nest.kept), _TINY_BLOCK), ceil_div(extent(nest.summed), 4)
     seconds = _seconds(setting, nest, groups, [M] * len(nest.buffers), programs, 2 * trips)
     pad = TINY_INPUTS - nest.inputs
-    buffers = (*nest.buffers[:-1], *nest.buffers[:1] * pad, nest.buffers[-1])
+    tensors = [*range(nest.inputs), *[0] * pad, nest.inputs]
+    buffers = tuple([nest.buffers[i] for i in tensors])
     groups = {g: [(*a[:-1], *a[1:2] * pad, a[-1]) for a in groups[g]] for g in groups}
-    spec = _tiny_spec(nest.source, nest.target, nest.accumulate)
+    spec = _tiny_spec(nest.source, tuple(map(nest.dtype, tensors)), nest.accumulate)
     blocks, scalars = {M: _TINY_BLOCK, K: spec.unroll}, {plan.INPUTS.value: nest.inputs}
     options = setting.warps(_TINY_BLOCK)
     return Task("direct", spec, buffers, groups, seconds, programs, blocks, scalars, options)
 
 
 @cache
-def _tiny_spec(source: str, target: str, accumulate: bool) -> LoopSpec:
-    dtypes = [source] * TINY_INPUTS + [target]
+def _tiny_spec(source: str, dtypes: tuple[str, ...], accumulate: bool) -> LoopSpec:
     return LoopSpec(
         tensors=tuple([access({}, 0, dtype, M, 1, {M: "table", K: "list"}) for dtype in dtypes]),
+        source=ELEMENTS[source],
         accumulate=accumulate,
         inputs=TINY_INPUTS,
         block_m=_TINY_BLOCK,

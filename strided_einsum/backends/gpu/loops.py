@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from strided_einsum_kernels.gpu.specs import LoopSpec
+from strided_einsum_kernels.gpu.specs import ELEMENTS, LoopSpec
 
 from ...job import HALVES, ITEM_BYTES
 from ...model.gpu.loops import LINE_BYTES, REDUCE, loop_seconds
@@ -27,6 +27,7 @@ def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
     """The fastest way to sum within lanes or across them, with or without copies first."""
     ways = _ways(setting, nest)
     if nest.inputs > 1 and not setting.is_common(min(map(total_seconds, ways))):
+        ways += _in_two_stages(setting, nest)
         copies, reordered = _in_largest_order(setting, nest)
         ways += [copies + way for way in _ways(setting, reordered)] if copies else []
     return min(
@@ -47,6 +48,26 @@ def _ways(setting: Setting, nest: Nest) -> list[list[Task]]:
     return ways
 
 
+def _in_two_stages(setting: Setting, nest: Nest) -> list[list[Task]]:
+    """If two inputs run along different summed axes, ways that leave the shorter one until last.
+
+    The first stage's tiles then span both axes, so each input is read in its own order.
+    """
+    axes = [*nest.kept, *nest.summed]
+    fastest = {
+        min(range(len(axes)), key=lambda j: abs(axes[j][i + 1]) or math.inf)
+        for i in sorted(range(nest.inputs), key=nest.sizes.__getitem__)[-2:]
+    }
+    if len(fastest) < 2 or min(fastest) < len(nest.kept):
+        return []
+    last = axes.pop(min(fastest, key=lambda j: axes[j][0]))
+    if 8 * nest.sizes[-1] * last[0] * ITEM_BYTES[nest.source] > setting.spare_bytes:
+        return []
+    groups, first, after = add_slices(setting, {M: fuse(nest.kept, -1)}, (M,), last[0], nest)
+    kept, summed = [*groups[M], (*last[:-1], nest.sizes[-1])], axes[len(nest.kept) :]
+    return [way + after for way in _ways(setting, replace(first, kept=kept, summed=summed))]
+
+
 def _in_largest_order(setting: Setting, nest: Nest) -> tuple[list[Task], Nest]:
     """Copies of the small inputs that run across the largest tensor, and the step that reads them.
 
@@ -65,7 +86,8 @@ def _in_largest_order(setting: Setting, nest: Nest) -> tuple[list[Task], Nest]:
             moves = [(new[0], axes[j][i + 1], new[i + 1]) for j, new in zip(own, dense)]
             for j, new in zip(own, dense):
                 axes[j] = new
-            copy = Nest(moves, (), (nest.buffers[i], buffers[i]), nest.source, nest.source)
+            ends = nest.buffers[i], buffers[i]
+            copy = Nest(moves, (), ends, nest.source, nest.source, stored=nest.stored)
             copies.append(plan_direct(setting, copy))
     return copies, replace(nest, kept=axes[:kept], summed=axes[kept:], buffers=tuple(buffers))
 
@@ -104,6 +126,7 @@ def _reduce(setting: Setting, nest: Nest, may_split: bool) -> list[Task]:
     tensors = setting.accesses(nest, groups, fast, sizes, setting.is_common(seconds))
     spec = LoopSpec(
         tensors=tensors,
+        source=ELEMENTS[nest.source],
         accumulate=nest.accumulate,
         inputs=nest.inputs,
         block_m=block_m,
@@ -126,7 +149,7 @@ def _reduce_tile(nest: Nest, fast: Sequence[int]) -> tuple[int, int]:
     if fast[nest.largest] == K:
         # Several results share a second input's terms. Without one, they only leave lanes idle.
         alone = points < 4 or nest.inputs == 1 and depth >= 4 * area
-        block_k = next((b for b in (16, 64) if depth <= b), area if alone else 256)
+        block_k = next((b for b in (16, 32, 64) if depth <= b), area if alone else 256)
         return area // block_k, block_k
     crossed = K in fast and depth > 32  # another input needs a run of terms
     block_m = next((b for b in (4, 16, 32) if points <= b), 32 if crossed else 64)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from strided_einsum_kernels.gpu import plan
-from strided_einsum_kernels.gpu.specs import Access, GemmSpec, Spec
+from strided_einsum_kernels.gpu.specs import ELEMENTS, Access, GemmSpec, Spec
 
 from ...job import ITEM_BYTES
 from ...model.gpu.costs import fold_rows
@@ -115,6 +115,7 @@ def gemm_tasks(
         tensors=tuple(
             [_access(gpu, nest, groups, problem, tile, sizes, i, fast[i]) for i in (A, B, C)]
         ),
+        source=ELEMENTS[nest.source],
         accumulate=nest.accumulate,
         block_m=tile.block_m,
         block_n=(main := 1 << tile.block_n.bit_length() - 1),
@@ -155,7 +156,7 @@ def _access(
         modes = {group: general_mode(groups, group) for group in (BATCH, *SIDES[i])}
         if i != C and is_affine(groups[K], A) and is_affine(groups[K], B):
             modes[K] = "stride"
-    dtype, vector = nest.target if i == C else nest.source, min(matrix.vector, sizes[fast])
+    dtype, vector = nest.dtype(i), min(matrix.vector, sizes[fast])
     described = tile.descriptors and matrix.plain
     # Lanes that repeat the last element pay only among A's narrow loads: few of those are past the
     # edge, and L1 serves them. But an asynchronous copy serves the lanes of one address in turn.
@@ -196,5 +197,5 @@ def _copy_tasks(
 def _vendor_tasks(setting: Setting, nest: Nest, plain: Arrangement, seconds: float) -> list[Task]:
     nest, before, after = _copy_tasks(setting, nest, plain)
     tensors = [access(plain.groups, i, setting.dtype, plain.fast[i], 1, {}) for i in (A, B, C)]
-    spec = Spec(tensors=tuple(tensors), accumulate=nest.accumulate)
+    spec = Spec(tensors=tuple(tensors), source=ELEMENTS[nest.source], accumulate=nest.accumulate)
     return [*before, Task("vendor", spec, nest.buffers, plain.groups, seconds), *after]

@@ -59,6 +59,7 @@ class GpuRunner:
                 many_steps=len(self._steps) > _FEW_STEPS,
                 scaled=scaled,
                 spare_bytes=job.spare_bytes,
+                stored=job.stored,
                 buffer_bytes={
                     b: size * ITEM_BYTES[job.dtype] for b, size in program.intermediates.items()
                 },

@@ -167,9 +167,9 @@ def _places(
 
 def _is_wide(task: Task) -> bool:
     """Whether an offset or an index may pass 32 bits."""
-    reach = max([task.reach(i) for i in range(len(task.buffers))])
+    reach = max([task.reach(i) * x.element.words for i, x in enumerate(task.spec.tensors)])
     points = max([extent(axes) for axes in task.groups.values()])
-    return max(reach * task.spec.source.words, points) >= _NARROW
+    return max(reach, points) >= _NARROW
 
 
 def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Variant:

@@ -14,7 +14,7 @@ from ...model.gpu.loops import LAUNCH_SECONDS
 from ...model.gpu.tiles import GEMM_DTYPES
 from ...network import Network
 from ...planning.axes import extent
-from ...planning.lowering import Reader, lower
+from ...planning.lowering import Reader, copy_step, lower
 from ...program import Program, Step, View
 from .arrangements import as_matrices
 from .direct import TINY_INPUTS, TINY_POINTS
@@ -108,24 +108,57 @@ def fuse_products(program: Program, fuse_gemms: bool) -> list[Step]:
 
 def plan_step(setting: Setting, step: Step, sizes: Sequence[int]) -> tuple[list[Task], StepReport]:
     """The tasks that run `step` soonest, by the model."""
-    views = (*step.inputs, step.target)
-    labels = dict.fromkeys([label for view in views for label in view.strides])
-    axes = {c: (sizes[c], *[view.strides.get(c, 0) for view in views]) for c in labels}
-    kept = [axes.pop(label) for label in step.target.strides]
-    buffers = tuple([view.buffer for view in views])
-    nest = Nest(kept, list(axes.values()), buffers, setting.dtype, setting.dtype, step.accumulate)
-    batch, m, n, k = 1, extent(kept), 1, extent(nest.summed)
+    # A network's small operands are converted first, together, so that its steps share kernels.
+    first, step = _converted(setting, step, sizes, TINY_POINTS if setting.many_steps else 0)
+    nest = _nest(setting, step, sizes)
+    batch, m, n, k = 1, extent(nest.kept), 1, extent(nest.summed)
     if nest.inputs == 2:
         groups = as_matrices(nest)[1]
         batch, m, n, k = (extent(groups[group]) for group in (BATCH, M, N, K))
     is_product = nest.inputs == 2 and setting.dtype in GEMM_DTYPES and k > 1
+
+    def as_gemm() -> list[Task]:
+        conversions, plain = _converted(setting, step, sizes, math.inf)
+        return conversions + plan_gemm(
+            setting, _nest(setting, plain, sizes) if conversions else nest
+        )
+
     if is_product and setting.gemm != "auto":
-        tasks = plan_gemm(setting, nest)
+        tasks = as_gemm()
     else:
         tasks = plan_loops(setting, nest)
         if is_product and m >= 8 and n > 1 and total_seconds(tasks) > 1.7 * LAUNCH_SECONDS:
-            tasks = min(tasks, plan_gemm(setting, nest), key=total_seconds)
-    return tasks, _report(setting, tasks, batch, m, n, k)
+            tasks = min(tasks, as_gemm(), key=total_seconds)
+    return first + tasks, _report(setting, first + tasks, batch, m, n, k)
+
+
+def _nest(setting: Setting, step: Step, sizes: Sequence[int]) -> Nest:
+    views = (*step.inputs, step.target)
+    labels = dict.fromkeys([label for view in views for label in view.strides])
+    axes = {c: (sizes[c], *[view.strides.get(c, 0) for view in views]) for c in labels}
+    kept = [axes.pop(label) for label in step.target.strides]
+    buffers, dtype = tuple([view.buffer for view in views]), setting.dtype
+    summed = list(axes.values())
+    return Nest(kept, summed, buffers, dtype, dtype, step.accumulate, stored=setting.stored)
+
+
+def _converted(
+    setting: Setting, step: Step, sizes: Sequence[int], most: float
+) -> tuple[list[Task], Step]:
+    """Copies of the inputs of another dtype with at `most` elements, and the step that reads them.
+
+    Only a GEMM needs them: the other kernels convert as they read.
+    """
+    tasks, inputs = [], list(step.inputs)
+    for i, view in enumerate(inputs):
+        if view.buffer in setting.stored:
+            size = math.prod([sizes[c] for c, stride in view.strides.items() if stride])
+            if size <= most:
+                copy = copy_step(view, setting.new_buffer(size * ITEM_BYTES[setting.dtype]), sizes)
+                tasks += plan_loops(setting, _nest(setting, copy, sizes))
+                strides = dict.fromkeys(view.strides, 0) | dict(copy.target.strides)
+                inputs[i] = View(copy.target.buffer, strides)
+    return tasks, Step(tuple(inputs), step.target, step.accumulate)
 
 
 def _report(setting: Setting, tasks: list[Task], batch: int, m: int, n: int, k: int) -> StepReport:
@@ -135,7 +168,7 @@ def _report(setting: Setting, tasks: list[Task], batch: int, m: int, n: int, k: 
         if isinstance(spec := task.spec, GemmSpec):
             name += f" {spec.block_m}x{spec.block_n + spec.extra_n}x{spec.block_k}"
         elif name == "direct" and len(task.buffers) == 2 and not task.groups[K]:
-            name = "copy"
+            name = "convert" if task.buffers[0] in setting.stored else "copy"
             copied += (task.reach(1) + 1) * ITEM_BYTES[setting.dtype]
         names.append(name)
     return StepReport(batch, m, n, k, " + ".join(names), copied, total_seconds(tasks))

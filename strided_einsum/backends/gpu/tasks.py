@@ -35,6 +35,7 @@ class Setting:
     accumulate: bool = False  # the step in hand adds to its target
     scaled: bool = False  # each call has a factor for what is added to
     spare_bytes: float = math.inf  # see `Job`
+    stored: Mapping[int, str] = field(default_factory=dict)  # see `Job`
     #: Bytes of each intermediate. Planners add theirs under negative numbers.
     buffer_bytes: dict[int, int] = field(default_factory=dict)
 
@@ -69,7 +70,7 @@ class Setting:
         accesses = []
         for i, group in enumerate(fast):
             is_target, vector = i == nest.inputs, 1
-            dtype = nest.target if is_target else nest.source
+            dtype = nest.dtype(i)
             if self.aligned and not common:
                 padded = is_target and nest.padded_row > 0
                 # Every tile must start on a whole vector.
@@ -85,20 +86,30 @@ class Nest:
     kept: Sequence[Axis]
     summed: Sequence[Axis]
     buffers: tuple[int, ...]
-    source: str  # the inputs' dtype
+    source: str  # the dtype that the inputs are read as
     target: str
     accumulate: bool = False
     #: If the target is a dense matrix whose rows are padded to whole vectors, their length.
     padded_row: int = 0
+    stored: Mapping[int, str] = field(default_factory=dict)  # the buffers of another dtype
 
     @property
     def inputs(self) -> int:
         return len(self.buffers) - 1
 
+    def dtype(self, tensor: int) -> str:
+        """What a tensor has in memory."""
+        usual = self.source if tensor < self.inputs else self.target
+        return self.stored.get(self.buffers[tensor], usual)
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether this is a copy or a conversion."""
+        return self.inputs == extent(self.summed) == 1 and not self.accumulate
+
     @property
     def is_copy(self) -> bool:
-        moves = self.inputs == 1 and extent(self.summed) == 1
-        return moves and self.source == self.target and not self.accumulate
+        return self.only_moves and self.dtype(0) == self.target
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -108,8 +119,8 @@ class Nest:
 
     @property
     def size_bytes(self) -> int:
-        written = self.sizes[-1] * ITEM_BYTES[self.target] * (1 + self.accumulate)
-        return sum(self.sizes[:-1]) * ITEM_BYTES[self.source] + written
+        moved = [size * ITEM_BYTES[self.dtype(i)] for i, size in enumerate(self.sizes)]
+        return sum(moved) + self.accumulate * moved[-1]
 
     @property
     def largest(self) -> int:
@@ -117,8 +128,7 @@ class Nest:
 
     def lines(self, axes: Sequence[Axis], tensor: int) -> float:
         """The cache lines that 32 neighbouring lanes touch."""
-        item = ITEM_BYTES[self.source if tensor < self.inputs else self.target]
-        return touched(leading(axes, 32), tensor + 1, item, LINE_BYTES)
+        return touched(leading(axes, 32), tensor + 1, ITEM_BYTES[self.dtype(tensor)], LINE_BYTES)
 
 
 @dataclass(frozen=True)

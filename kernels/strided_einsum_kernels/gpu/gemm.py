@@ -235,9 +235,9 @@ def _block(pointer, shift, side, inner, left, TENSOR: tl.constexpr, S: tl.conste
     outer, inner = tl.expand_dims(side[0], K_AXIS), tl.expand_dims(inner, 1 - K_AXIS)
     pointer = advance(pointer, shift, TENSOR, S)
     if K_FAST:
-        return load(tile_of(pointer, inner, outer, TENSOR, K_AXIS, S), mask, S.source)
+        return load(tile_of(pointer, inner, outer, TENSOR, K_AXIS, S), mask, TENSOR, S)
     else:
-        return load(tile_of(pointer, outer, inner, TENSOR, 1 - K_AXIS, S), mask, S.source)
+        return load(tile_of(pointer, outer, inner, TENSOR, 1 - K_AXIS, S), mask, TENSOR, S)
 
 
 @triton.jit

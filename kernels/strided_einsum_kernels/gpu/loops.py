@@ -228,7 +228,7 @@ def reduce(plan, start, mapped, buffers, S: tl.constexpr):
 def _factor(pointers, mask, TENSOR: tl.constexpr, S: tl.constexpr):
     """An input's tile, in the type of the sums. One of another dtype is cast on the way."""
     ELEMENT: tl.constexpr = S.tensors[TENSOR].element
-    real, imag = load(pointers, mask, ELEMENT)
+    real, imag = load(pointers, mask, TENSOR, S)
     if ELEMENT != S.source:
         real = real.to(ELEMENT.part).to(S.source.part)
         imag = imag.to(S.source.part) if ELEMENT.is_complex else tl.zeros_like(real)

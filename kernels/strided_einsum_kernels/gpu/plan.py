@@ -212,8 +212,9 @@ def tile_of(pointer, along, across, TENSOR: tl.constexpr, AXIS: tl.constexpr, S:
 
 
 @triton.jit
-def load(pointers, mask, ELEMENT: tl.constexpr):
+def load(pointers, mask, TENSOR: tl.constexpr, S: tl.constexpr):
     """The real and imaginary parts, or zeros outside `mask`. A real type gives its value twice."""
+    ELEMENT: tl.constexpr = S.tensors[TENSOR].element
     OTHER: tl.constexpr = None if mask is None else 0
     real = tl.load(pointers, mask, OTHER)
     imag = real
@@ -245,7 +246,7 @@ def _from_bits(word, S: tl.constexpr):
 def store(pointers, mask, real, imag, buffers, AXIS: tl.constexpr, S: tl.constexpr):
     """Write or add sums to the target, rounding once."""
     if S.accumulate:
-        x, y = load(pointers, mask, S.target)
+        x, y = load(pointers, mask, -1, S)
         x, y = x.to(real.dtype), y.to(imag.dtype)
         if S.scaled:
             beta_real = _from_bits(buffers[len(buffers) - 2], S)

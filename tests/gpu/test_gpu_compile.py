@@ -62,7 +62,7 @@ def test_matrix_instructions_are_where_the_model_expects(card):
 @cases("card", AMD + NVIDIA + INTEL)
 def test_permutation_copy_transposes_on_chip(card):
     (row,) = [row for row in compiled(card) if row["job"] == "permutation"]
-    assert row["shared"] > 0
+    assert row["shared"] >= 4096  # the values, and not just their offsets
 
 
 @cases("card", AMD + NVIDIA)

@@ -388,7 +388,7 @@ def test_only_a_gemm_needs_a_converted_copy(rng, on_gpu, equation, gemm, want):
 @cases("equation, accumulate", [("ab,ba->", False), ("cab,cba->c", True)])
 def test_a_sum_over_crossed_inputs_takes_two_stages(rng, equation, accumulate, dtype):
     operands = tensors(rng, equation, {"a": 61, "b": 3001, "c": 2}, dtype)
-    first, *_ = check(equation, operands, accumulate)
+    first, *_ = check(equation, operands, accumulate, on=dataclasses.replace(GPU, units=2))
     assert first.spec.tensors[0].fast != first.spec.tensors[1].fast
 
 

@@ -202,10 +202,12 @@ def tile_of(pointer, along, across, TENSOR: tl.constexpr, AXIS: tl.constexpr, S:
     Triton lays lanes along the axis that it knows to be contiguous, and versions differ where it
     knows none. A claimed run of two settles that, and with no known alignment it widens no access.
     """
+    # The last addition is made here: Triton 3.6 drops a claim about the result of a call.
+    WORDS: tl.constexpr = S.tensors[TENSOR].element.words
     if S.tensors[TENSOR].is_widest:  # few addresses, which take the fewest registers this way
-        pointers = advance(pointer, along + across, TENSOR, S)
+        pointers = pointer + (along + across) * WORDS
     else:  # a lane has few offsets `along`, and adding those first takes the fewest instructions
-        pointers = advance(advance(pointer, along, TENSOR, S), across, TENSOR, S)
+        pointers = advance(pointer, along, TENSOR, S) + across * WORDS
     if S.tensors[TENSOR].vector == 1:
         pointers = tl.max_contiguous(pointers, [2 - AXIS, 1 + AXIS])
     return pointers

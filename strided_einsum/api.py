@@ -79,8 +79,8 @@ def _dispatch(args: Sequence[Any], out: Any, alpha: Any, beta: Any, options: Any
     operands = [
         x if type(x) is np.ndarray else as_array(x, f"operand {i}") for i, x in enumerate(operands)
     ]
-    key: tuple[Any, ...] = (subscripts, freeze(options) or None, *map(type, operands))
-    key += tuple(map(layout_key, operands))
+    frozen = freeze(options) if options else None
+    key: tuple[Any, ...] = (subscripts, frozen, *map(type, operands), *map(layout_key, operands))
     target = None if out is None else _checked_out(out)
     simple = out is None and alpha == 1 and beta == 0
     if not simple:

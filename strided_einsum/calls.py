@@ -100,6 +100,8 @@ class Call:
         self._folds_alpha = signature.alpha is not None and not self._halves
         self._direct = direct and out is not None and _writable_directly(out, self.work_dtype)
         self._direct &= self._folds_alpha or signature.alpha is None
+        if out is not None:
+            self._overlaps = signature.library.overlap_test(out, signature.operands)
         self._copies = {
             position: compact_strides(signature, position)
             for position, operand in enumerate(signature.operands)
@@ -122,12 +124,12 @@ class Call:
         library, device = self.signature.library, self.signature.device
         if self.runner is None:
             return self._deliver(self._new(self.dtype, fill=0), out, 1, beta)
-        inputs = self._inputs(operands)
         scales = beta != 0 and beta != 1
         scaled_into = scales and abs(beta) < _LARGEST_BETA and self._scaled_into
         rounds = scales and self._halves and not scaled_into
-        if self._direct and (rounds or any(library.may_overlap(out, x) for x in inputs)):
+        if self._direct and (rounds or self._overlaps(out, operands)):
             return self._indirect(operands, out, alpha, beta)
+        inputs = self._inputs(operands)
         if self._folds_alpha:
             inputs.append(library.scalar(alpha, self.work_dtype, device))
             alpha = 1

@@ -68,8 +68,8 @@ def contract(
                     require_storage(operands)
                 return call.run(operands)
     elif out is not None and modes.unwatched():
-        scalars = scalar_key(alpha, beta)
-        out_key = subscripts, freeze(options), len(operands), is_grad_enabled(), scalars
+        frozen, scalars = options and freeze(options) or None, scalar_key(alpha, beta)
+        out_key = subscripts, frozen, len(operands), is_grad_enabled(), scalars
         for matches, planned in _RECENT.get(out_key, ()):
             if matches(*operands, out) and (call := planned()):
                 require_storage([*operands, out])

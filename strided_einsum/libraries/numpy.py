@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import repeat
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -54,11 +55,20 @@ def _holds_masked(value: Any, depth: int) -> bool:
     return any([_is_masked(item) or _holds_masked(item, depth - 1) for item in value])
 
 
-def may_overlap(a: Array, b: Array) -> bool:
+def overlap_test(
+    out: Operand, operands: Sequence[Operand]
+) -> Callable[[Array, Sequence[Array]], bool]:
+    """A test of whether `out` may share memory with an operand, whatever their layouts."""
+    return _may_overlap
+
+
+def _may_overlap(out: Array, operands: Sequence[Array]) -> bool:
     """Two mappings of one file overlap at different addresses."""
-    if np.may_share_memory(a, b):
+    if True in map(np.may_share_memory, repeat(out), operands):
         return True
-    return a.base is not None and (file := _file(a)) is not None and file == _file(b)
+    return (
+        out.base is not None and (file := _file(out)) is not None and file in map(_file, operands)
+    )
 
 
 def _file(array: Any) -> str | None:

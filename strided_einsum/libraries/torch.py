@@ -134,15 +134,25 @@ def add_into(target: Array, source: Array, beta: Any = 1) -> Array:
     return target.add_(source)
 
 
-def may_overlap(a: Array, b: Array) -> bool:
-    return bool(a.data_ptr() < _end(b) and b.data_ptr() < _end(a))
+def overlap_test(
+    out: Operand, operands: Sequence[Operand]
+) -> Callable[[Array, Sequence[Array]], bool]:
+    """A test of whether such an `out` may share memory with one of such operands."""
+    out_bytes, spans = _span_bytes(out), list(map(_span_bytes, operands))
+
+    def test(out: Array, operands: Sequence[Array]) -> bool:
+        start = out.data_ptr()
+        for x, span in zip(operands, spans):  # noqa: SIM110 (a generator takes twice as long)
+            if -span < x.data_ptr() - start < out_bytes:
+                return True
+        return False
+
+    return test
 
 
-def _end(tensor: Array) -> int:
-    if tensor.is_contiguous():
-        return int(tensor.data_ptr() + tensor.nbytes)
-    last = sum([(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride())])
-    return int(tensor.data_ptr() + (last + 1) * tensor.itemsize)
+def _span_bytes(x: Operand) -> int:
+    last = sum([(extent - 1) * stride for extent, stride in zip(x.shape, x.strides)])
+    return int((last + 1) * x.dtype.itemsize)
 
 
 def require_storage(tensors: Sequence[Array]) -> None:
@@ -165,10 +175,11 @@ def viewer(term: Sequence[int], output: Sequence[int]) -> Callable[[Array], Arra
             del labels[second], labels[first]
             labels.append(label)
     order = [labels.index(label) for label in output]
+    is_done = bool(diagonals) and order == sorted(order)
 
     def view(tensor: Array) -> Array:
         for first, second in diagonals:
             tensor = tensor.diagonal(0, first, second)
-        return tensor if order == sorted(order) and diagonals else tensor.permute(order)
+        return tensor if is_done else tensor.permute(order)
 
     return view

@@ -42,10 +42,13 @@ def plan_direct(setting: Setting, nest: Nest) -> Task:
         return _tiny(setting, nest, groups)
     tile = orders.into_padded_rows(nest)
     if not tile:
-        nest, tile = replace(nest, padded_row=0), orders.transposing(nest) if depth <= 4 else None
+        nest, tile = replace(nest, padded_row=0), orders.transposing(nest)
+    ways = []
     if tile:
-        return _tiled(setting, nest, {**groups, **tile}, *_transposing_tile(nest, tile))
-    return _tiled(setting, nest, groups, LANES * _results_per_lane(nest), 1)
+        ways.append(_tiled(setting, nest, {**groups, **tile}, *_transposing_tile(nest, tile)))
+    if not tile or depth > 4:
+        ways.append(_tiled(setting, nest, groups, LANES * _results_per_lane(nest), 1))
+    return min(ways, key=lambda way: way.seconds)
 
 
 def _tiled(setting: Setting, nest: Nest, groups: Groups, block_m: int, block_n: int) -> Task:

@@ -14,6 +14,7 @@ from .harness.report import Comparison, compare, figure, summarize
 from .harness.session import Session
 
 SHORTEST = 50e-6  # seconds; below this a call measures Python's overhead, not the engine
+CLOSE = 2.0  # a ratio above this is decided, whatever the host does
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -62,13 +63,13 @@ def print_report(engine: str, comparisons: list[Comparison], worst: int) -> None
 def finals(
     cases: list[Case], results: Session, ours: list[str]
 ) -> Iterator[tuple[Case, list[str]]]:
-    """Each call that counts, with our routes and its fastest peer."""
+    """Each call that counts, with our routes that are close to its fastest peer, and that peer."""
     for case in cases:
         runs = results.runs.get(case.key, {})
-        routes = [engine for engine in ours if "seconds" in runs.get(engine, {})]
-        first = [compare(case, runs, engine, session.peers(results.args)) for engine in routes]
-        if any(map(counts, first)) and first[0].peer:
-            yield case, [*routes, first[0].peer]
+        first = {route: compare(case, runs, route, session.peers(results.args)) for route in ours}
+        close = {route: c for route, c in first.items() if counts(c) and (c.ratio or 0) < CLOSE}
+        if peers := {c.peer for c in close.values() if c.peer}:
+            yield case, [*close, *peers]
 
 
 def counts(c: Comparison) -> bool:

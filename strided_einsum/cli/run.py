@@ -53,7 +53,9 @@ def main(args: argparse.Namespace) -> int:
     times: list[float] = []
     deadline = time.perf_counter() + (REPEAT_SECONDS if first < LONG_SECONDS else 0)
     while len(times) < args.repeat if args.repeat else time.perf_counter() < deadline:
-        times.append(timed(lambda: planned(*operands))[1])
+        del result  # so that two are never held at once
+        result, seconds = timed(lambda: planned(*operands))
+        times.append(seconds)
     seconds = statistics.median(times or [first])
     if times:
         _show("time", f"{spell_seconds(seconds)} (median of {len(times)})")

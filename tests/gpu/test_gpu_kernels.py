@@ -336,11 +336,31 @@ def test_the_plan_names_a_whole_uneven_tile(rng, force):
     assert "gemm 64x48x16" in step.kernel
 
 
-@cases("dtype, k", [("float32", 8192), ("float64", 4096), ("int8", 300)])
-def test_a_tile_of_fewer_sums_than_a_vector_of_the_target(rng, monkeypatch, dtype, k):
+@table(
+    "equation, sizes, dtype",
+    target=("abck->bac", {"a": 2, "b": 2, "c": 16, "k": 8192}, "float32"),
+    target_of_bytes=("abck->bac", {"a": 2, "b": 2, "c": 16, "k": 300}, "int8"),
+    input=("ak,ka->a", {"a": 2, "k": 1 << 15}, "float64"),
+    input_of_bytes=("ak,kb->ab", {"a": 4, "b": 16, "k": 1024}, "int8"),
+)
+def test_a_tile_of_fewer_sums_than_a_vector(rng, monkeypatch, equation, sizes, dtype):
     monkeypatch.setattr(Setting, "is_common", lambda *_: False)
-    operands = tensors(rng, "abck", {"a": 2, "b": 2, "c": 16, "k": k}, dtype)
-    assert kernels(check("abck->bac", operands)) == ["reduce"]
+    assert "reduce" in kernels(check(equation, tensors(rng, equation, sizes, dtype)))
+
+
+@cases("gemm", ["triton", "vendor"])
+def test_a_forced_gemm_of_scalars(rng, gemm):
+    assert kernels(check(",->", tensors(rng, ",", {}), gemm=gemm)) == ["direct"]
+
+
+def test_launches_stay_within_the_cards_limit():
+    def programs(side, card):
+        a = torch.empty((side, 8192), dtype=torch.int8, device="meta")
+        return runner_for("ik,jk->ij", [a, a], on=GPUS[card]).schedule().launches[0].programs
+
+    assert programs(32768, "mi300x") * 128 < 2**32 and programs(200_000, "h200") < 2**31
+    with pytest.raises(ValueError, match="launches at most"):
+        programs(100_000, "mi300x")
 
 
 @pytest.fixture

@@ -27,6 +27,9 @@ _LARGE_POINTS = 1 << 19
 
 _PER_LANE = 32
 
+#: Lanes that each walk a longer sum keep memory less busy, as if they moved that much more.
+_LONG_SUM, _LONG_SUM_TRAFFIC = 48, 1.3
+
 
 def plan_direct(setting: Setting, nest: Nest) -> Task:
     """The task of the `direct` kernel for `nest`."""
@@ -157,4 +160,5 @@ def _seconds(
 ) -> float:
     *read, written = [nest.lines(groups[group], i) + 0.5 for i, group in enumerate(fast)]
     lines = extent(nest.kept) / 32 * (extent(nest.summed) * sum(read) + written)
-    return loop_seconds(setting.gpu, DIRECT, nest.size_bytes, lines, programs, len(fast), trips)
+    moved = nest.size_bytes * (_LONG_SUM_TRAFFIC if extent(nest.summed) > _LONG_SUM else 1)
+    return loop_seconds(setting.gpu, DIRECT, moved, lines, programs, len(fast), trips)

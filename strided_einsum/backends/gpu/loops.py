@@ -13,14 +13,18 @@ from ...model.gpu.loops import LINE_BYTES, REDUCE, loop_seconds
 from ...model.nests import leading
 from ...planning.axes import Axis, extent, fuse
 from .direct import plan_direct
-from .groups import Groups, K, M, ceil_div, cut, fastest_stride, make_dense, merged
+from .groups import Groups, K, M, ceil_div, cut, fastest_stride, make_dense, merged, power_of_two
 from .tasks import LANES, Nest, Setting, Task, slice_scalars, total_seconds
 
 #: `direct` sums up to this many terms in a lane, through one list.
 _LONGEST_DIRECT_SUM = 4096
 
-#: A product of two inputs with more bytes than this gains from larger tiles and more slices.
+#: A step with more bytes than this is bound by memory. A product then gains from larger tiles and
+#: more slices.
 _LARGE_BYTES = 32 << 20
+
+#: Tiles grow rather than pass this number, which keeps a launch within every card's limit.
+_MOST_WORKERS = 1 << 23
 
 
 def plan_loops(setting: Setting, nest: Nest) -> list[Task]:
@@ -53,6 +57,8 @@ def _in_two_stages(setting: Setting, nest: Nest) -> list[list[Task]]:
 
     The first stage's tiles then span both axes, so each input is read in its own order.
     """
+    if len(nest.summed) < 2:
+        return []
     axes = [*nest.kept, *nest.summed]
     fastest = {
         min(range(len(axes)), key=lambda j: abs(axes[j][i + 1]) or math.inf)
@@ -143,16 +149,25 @@ def _is_large_product(nest: Nest) -> bool:
 
 
 def _reduce_tile(nest: Nest, fast: Sequence[int]) -> tuple[int, int]:
-    """Results and terms taken at once: a run of the largest input, with few idle lanes."""
+    """Results and terms taken at once: a run of the largest input, with few idle lanes.
+
+    A small step wants few trips through its loop, and a large one full tiles.
+    """
     points, depth = extent(nest.kept), extent(nest.summed)
     area = min(2048, 8192 // ITEM_BYTES[nest.source]) * (2 if _is_large_product(nest) else 1)
-    if fast[nest.largest] == K:
+    large = nest.size_bytes > _LARGE_BYTES or points > _MOST_WORKERS
+    if fast[nest.largest] == M:
+        crossed = K in fast and depth > 32  # another input needs a run of terms
+        widest = 128 if large and depth <= 64 else 32 if crossed else 64
+        block_m = next((b for b in (4, *[8] * large, 16, 32) if points <= b), widest)
+    elif large:
+        run = 16 if depth <= 96 else area // 32 if depth <= 512 else 128 if M in fast[:-1] else 512
+        block_m = min(area // run, power_of_two(points))
+        block_m = max(block_m, min(area // 16, power_of_two(ceil_div(points, _MOST_WORKERS))))
+    else:
         # Several results share a second input's terms. Without one, they only leave lanes idle.
         alone = points < 4 or nest.inputs == 1 and depth >= 4 * area
-        block_k = next((b for b in (16, 32, 64) if depth <= b), area if alone else 256)
-        return area // block_k, block_k
-    crossed = K in fast and depth > 32  # another input needs a run of terms
-    block_m = next((b for b in (4, 16, 32) if points <= b), 32 if crossed else 64)
+        block_m = area // next((b for b in (16, 64) if depth <= b), area if alone else 256)
     return block_m, area // block_m
 
 

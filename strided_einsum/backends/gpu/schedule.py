@@ -11,6 +11,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from strided_einsum_kernels.gpu.specs import Variant
 
+from ...model.gpu.hardware import Gpu
 from ...model.gpu.loops import LINE_BYTES
 from ...planning.arena import Lifetime, place
 from ...planning.axes import extent
@@ -82,12 +83,23 @@ def schedule(
         for (variant, _), chains in shared.items():
             start = 0 if variant.kernel == "vendor" else writer.add_launch(chains)
             programs = sum([chain[0].programs for chain in chains])
+            _check_grid(setting.gpu, variant, programs)
             members = tuple([task for chain in chains for task in chain])
             where = tuple([places[buffer] for buffer in members[0].buffers])
             where += (Place(-2, 0), Place(-1, 0)) * variant.spec.scaled
             launches.append(Launch(variant, programs, start, len(chains) > 1, where, members, time))
     plan = writer.finish(np.int64 if wide else np.int32)
     return Schedule(tuple(launches), plan, setting.dtype, operands + 1, arena_bytes)
+
+
+def _check_grid(gpu: Gpu, variant: Variant, programs: int) -> None:
+    """A launch counts its programs in 31 bits, and on AMD its lanes in 32."""
+    lanes = dict(variant.options).get("num_warps", 1) * gpu.wave
+    if programs > (most := (2**32 - 1) // (lanes if gpu.vendor == "amd" else 2)):
+        raise ValueError(
+            f"a step needs {programs:,} tiles, but this GPU launches at most {most:,} at once: "
+            "pass a memory_limit or sliced, so that it runs in slices"
+        )
 
 
 def _levels(tasks: Sequence[Task], setting: Setting) -> list[list[Task]]:

@@ -161,7 +161,9 @@ def _reduce_tile(nest: Nest, fast: Sequence[int]) -> tuple[int, int]:
         widest = 128 if large and depth <= 64 else 32 if crossed else 64
         block_m = next((b for b in (4, *[8] * large, 16, 32) if points <= b), widest)
     elif large:
-        run = 16 if depth <= 96 else area // 32 if depth <= 512 else 128 if M in fast[:-1] else 512
+        longest = 16 if depth <= 96 else 64 if depth <= 512 else 128 if M in fast[:-1] else 512
+        runs = [b for b in (512, 256, 128, 64) if b <= min(longest, area // 4)]
+        run = next((b for b in runs if -depth % b * 8 <= depth), min(longest, 32))
         block_m = min(area // run, power_of_two(points))
         block_m = max(block_m, min(area // 16, power_of_two(ceil_div(points, _MOST_WORKERS))))
     else:

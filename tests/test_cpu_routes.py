@@ -18,7 +18,7 @@ from support.memory import Layout, guarded, laid_out
 
 import strided_einsum as se
 from strided_einsum.backends import workspace
-from strided_einsum.backends.cpu import blocks, lookahead, steps, strategy
+from strided_einsum.backends.cpu import blocks, copying, lookahead, steps, strategy
 
 DTYPES = ["f8", "f8", "f4", "c8", "c16", "i8", "i4", "u2", "i1", "?"]
 STEPS = [1, 1, 1, 1, 1, -1, 2, 2, -3]
@@ -43,6 +43,7 @@ def force_route(patch, rng):
     )
     patch.setattr(blocks, "host", lambda: machine)
     patch.setattr(lookahead, "_HUGE_PAGE_BITS", 10)
+    patch.setattr(copying, "_MEMCPY_BYTES", 128)
     patch.setattr(steps, "_SECONDS_PER_THREAD", 1e-8)
     patch.setattr(steps, "TINY", int(rng.choice([32, 2048])))
     patch.setattr(workspace, "borrow", GuardedWorkspace)

@@ -58,9 +58,10 @@ def library_seconds(
     return (2e-6 + work) * (2 if library == "torch" else 1)
 
 
-def loop_seconds(points: int, shortest: int, dtype: str) -> float:
-    """A step as the nested loops of `numpy.einsum`, the innermost over as few as `shortest`."""
-    return 2e-6 + points * (0.6e-9 * _parts(dtype) ** 2 + _LOOP_SECONDS / shortest)
+def loop_seconds(points: int, loops: int, shortest: int, dtype: str) -> float:
+    """A step as the nested `loops` of `numpy.einsum`, the innermost over as few as `shortest`."""
+    start = _LOOP_SECONDS * max(1, loops / 2)
+    return 2e-6 + points * (0.6e-9 * _parts(dtype) ** 2 + start / shortest)
 
 
 def _parts(dtype: str) -> int:

@@ -11,10 +11,11 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import sys
 import threading
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
 from . import jit
@@ -39,6 +40,22 @@ _PAUSES, _PATIENCE = 32, 12_000
 _QUIT_SECONDS = 0.1
 
 
+#: The core that runs this thread, or -1 where threads cannot choose theirs.
+_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
+
+
+def _leave_core(core: int) -> None:
+    """Move this thread to another core if it is on that one. Its affinity stays as it was.
+
+    Linux often wakes a thread on its waker's core, and takes tens of milliseconds to part them.
+    """
+    if 0 <= core == _current_core():
+        allowed = os.sched_getaffinity(0)
+        with suppress(OSError):  # there is no other core, or a sandbox forbids the move
+            os.sched_setaffinity(0, allowed - {core})
+            os.sched_setaffinity(0, allowed)
+
+
 class Pool:
     """One program at a time may use the workers; other callers run on their own thread."""
 
@@ -54,6 +71,7 @@ class Pool:
         """
         while len(self._workers) < threads - 1:
             self._hire()
+        self._caller = _current_core()
         for _, bell in self._workers[: threads - 1]:
             if bell.empty():
                 bell.put(None)
@@ -70,6 +88,7 @@ class Pool:
 
         def work(number: int) -> None:
             while bell.get() is None and not memory[_QUIT]:
+                _leave_core(self._caller)
                 serve(memory.buffer_info()[0], number)
 
         with self._hiring:

@@ -1,4 +1,4 @@
-"""Copies contiguous runs to memory past the cache, which saves reading the lines they overwrite."""
+"""Copies long contiguous runs in ways that save reading the lines which they overwrite."""
 
 from __future__ import annotations
 
@@ -15,28 +15,39 @@ _RUN_BYTES, _RUNS = 5, 6
 _LINE = "<8 x i64>"
 
 
-def stream(refs: Sequence[Ref], run_bytes: int, runs: Table) -> Op:
-    """Copy `run_bytes`, at least two lines, at each `(source, target)` pair of byte offsets."""
-    return Op.with_tables([_kernel(), *chain(*refs), run_bytes], [runs])
+def stream(refs: Sequence[Ref], run_bytes: int, runs: Table, far: bool) -> Op:
+    """Copy `run_bytes`, at least two lines, at each `(source, target)` pair of byte offsets.
+
+    A `far` target is written past the cache, and any other by the C library's `memcpy`.
+    """
+    return Op.with_tables([_kernel(far), *chain(*refs), run_bytes], [runs])
 
 
 @jit.kernel(2)
-def _kernel(f: Function) -> None:
+def _kernel(f: Function, far: bool) -> None:
     record, frame = f.arguments
     sources, targets = resolve(record, frame, 2)
     size = record[_RUN_BYTES]
     with f.loop(record[_RUNS], record[_RUNS + 1], 2 * WORD) as run:
         source, target = sources + run.index[0], targets + run.index[1]
-        first = (target + (LINE_BYTES - 1)).op("and", -LINE_BYTES) - target
-        end = (target + size).op("and", -LINE_BYTES) - target
-        with f.loop(first, end, LINE_BYTES) as line:
-            _store_past_cache(f, f.load(_LINE, source + line.index), target + line.index)
-        # The lines at either end are shared with other runs, so they go through the cache.
-        for start, stop in ((f.word(0), first), (end, size)):
-            with f.when(start.compare("ult", stop)):
-                ends = f.pointer(target + start), f.pointer(source + start)
-                f.call("memcpy", "ptr", *ends, stop - start)
-    finish_stores(f)
+        if far:
+            _copy_past_cache(f, source, target, size)
+        else:
+            f.call("memcpy", "ptr", f.pointer(target), f.pointer(source), size)
+    if far:
+        finish_stores(f)
+
+
+def _copy_past_cache(f: Function, source: Value, target: Value, size: Value) -> None:
+    first = (target + (LINE_BYTES - 1)).op("and", -LINE_BYTES) - target
+    end = (target + size).op("and", -LINE_BYTES) - target
+    with f.loop(first, end, LINE_BYTES) as line:
+        _store_past_cache(f, f.load(_LINE, source + line.index), target + line.index)
+    # The lines at either end are shared with other runs, so they go through the cache.
+    for start, stop in ((f.word(0), first), (end, size)):
+        with f.when(start.compare("ult", stop)):
+            ends = f.pointer(target + start), f.pointer(source + start)
+            f.call("memcpy", "ptr", *ends, stop - start)
 
 
 def stores(f: Function, base: Value, streams: bool) -> Iterator[Callable[[Value, Value], None]]:

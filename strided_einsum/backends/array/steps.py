@@ -68,7 +68,7 @@ class StepBuilder:
         dtype, elements = self._job.dtype, sum(map(size, terms)) + size(kept)
         shortest = min({self._network.sizes[c] for c in distinct} - {0, 1}, default=1)
         if kernel == "einsum":
-            seconds = loop_seconds(size(distinct), shortest, dtype)
+            seconds = loop_seconds(size(distinct), len(distinct), shortest, dtype)
         else:
             shortest = elements if plain else shortest  # nothing is copied
             seconds = library_seconds(shape, elements, shortest, dtype, self._job.library)

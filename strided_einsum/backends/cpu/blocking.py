@@ -11,7 +11,7 @@ from strided_einsum_kernels.cpu.ops import LINE_BYTES
 
 from ...model.nests import runs
 from ...planning.axes import BATCH, K, M, N, extent
-from .blocks import Machine, even_chunk, grow, nearest
+from .blocks import Machine, balancing_cut, even_chunk, grow, nearest
 from .strategy import L3_BLOCKS, LONG_SUM, A, B, C, Strategy, fills, repays_packing
 from .tile_shapes import tile_shape
 
@@ -24,7 +24,7 @@ _STREAMS = 16
 #: Rows that are read once are taken so many at a time, which leaves their runs long.
 _SWEPT_ROWS = 4
 #: How far ahead of a lone run the kernel fetches, and the most runs for which it does.
-_LEAD_BYTES, _LED_RUNS = 4096, 5
+_LEAD_BYTES, _LED_RUNS = 4096, 8
 _COLUMNS = 4096
 #: Up to this many columns times terms, a step is bound by memory whatever its blocks.
 _LITTLE_REUSE = 16
@@ -85,7 +85,8 @@ class Blocking:
             shares = self._shares()
             self.block = self._block(shares)
             self.task = self._task(math.prod(shares))
-        rows_apart = [extent(strategy.lanes), *[axis[C] for axis in self.axes[self.lanes :]]]
+            self._balance()
+        rows_apart = [axis[C] for axis in self.axes[self.lanes :]]
         #: Whether the kernel writes each line of C once and whole, past the cache.
         self.streams_c = (
             far
@@ -255,3 +256,20 @@ class Blocking:
             terms = terms * tasks // (self._threads * min(_TASKS_PER_THREAD, 1 + terms // 64))
         grow(counts, self.groups[K], blocks, steps, terms, ones)
         return [min(n, chunk * count) for n, chunk, count in zip(self.extents, self.block, counts)]
+
+    def _balance(self) -> None:
+        """Make the tasks smaller along one axis, if that evens out the threads' shares."""
+        whole = [i for i in self.others[N] if self.task[i] <= self._width]  # one tile's columns
+        if self._points(self.task, K) == self._totals[K]:  # a cut would need partial sums
+            whole += self.groups[K]
+        # Short runs matter less in a small tensor, and more in C, whose lines threads would share.
+        weights = {t: size * (8 if t == C else 1) for t, size in self.sizes.items() if size}
+        scales = {t: max(1, max(self.sizes.values()) // weight) for t, weight in weights.items()}
+        distances = [
+            min([abs(axis[t]) * scales[t] for t in scales if axis[t]], default=0) * (i not in whole)
+            for i, axis in enumerate(self.axes)
+        ]
+        units = self._smallest_block()[1]
+        if cut := balancing_cut(self.extents, self.task, distances, units, self._threads):
+            i, chunk = cut
+            self.task[i], self.block[i] = chunk, even_chunk(chunk, self.block[i], units[i])

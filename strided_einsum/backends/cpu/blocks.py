@@ -20,6 +20,11 @@ from ...program import View
 #: Builds the op for one block, given its axes and where its tensors start.
 Body = Callable[[list[Axis], list[Ref]], Op]
 
+#: With so many tasks for each thread, the last round matters little.
+_MANY_TASKS = 12
+#: Starting a run costs about as much as reading so many more elements of it.
+_RUN_TOLL = 16
+
 
 class Machine:
     """The host as one dtype sees it, and the scratch memory that the ops built so far need."""
@@ -73,6 +78,8 @@ class Machine:
         limit = min(self.block // 2, max(size // (2 * threads), 1) if threads > 1 else size)
         units = [self.lanes if distance == 1 else 1 for distance in distances]
         grow(chunks, range(len(axes)), [axis[0] for axis in axes], distances, limit, units)
+        if cut := balancing_cut([axis[0] for axis in axes], chunks, distances, units, threads):
+            chunks[cut[0]] = cut[1]
         return chunks
 
     def loop(
@@ -175,6 +182,35 @@ def grow(
         if chunks[i] < extents[i] and 2 * math.prod([chunks[j] for j in members]) <= limit:
             if 2 * chunks[i] >= extents[i] or chunks[i] > 1:
                 chunks[i] = even_chunk(extents[i], 2 * chunks[i], units[i])
+
+
+def balancing_cut(
+    extents: Sequence[int],
+    chunks: Sequence[int],
+    distances: Sequence[int],
+    units: Sequence[int],
+    threads: int,
+) -> tuple[int, int] | None:
+    """An axis and a smaller chunk for it, if those give the threads clearly more even shares.
+
+    Three equal tasks take two threads as long as four. An axis at distance 0 is left alone.
+    """
+    counts = [-(-n // chunk) for n, chunk in zip(extents, chunks)]
+    tasks = math.prod(counts)
+    if threads == 1 or tasks >= _MANY_TASKS * threads:
+        return None
+    best, least = None, 0.95 * -(-tasks // threads)  # in the time of one task as it is
+    for i, (n, count) in enumerate(zip(extents, counts)):
+        for pieces in range(count, max(2 * count, threads) + 1):
+            chunk = -(-n // (pieces * units[i])) * units[i]
+            if 0 < chunk < chunks[i] and distances[i]:
+                more = tasks // count * -(-n // chunk)
+                # Short runs, further tasks and the first cut of an axis each cost a little.
+                toll = 1 + _RUN_TOLL / (chunk * distances[i]) + 0.02 * more / tasks
+                toll += 0.08 * (count == 1)
+                if (time := -(-more // threads) * chunk / chunks[i] * toll) < least:
+                    best, least = (i, chunk), time
+    return best
 
 
 def even_chunk(extent: int, chunk: int, unit: int = 1) -> int:

@@ -16,7 +16,6 @@ from strided_einsum_kernels.cpu.transpose import transpose
 
 from ...planning.axes import Axis, extent, fuse, offsets
 from .blocks import Machine, nearest, vector_count, vector_starts, vector_width
-from .lookahead import pages
 
 SOURCE, TARGET = 1, 2
 #: The most rows of a tile: more would not fit in registers.
@@ -25,6 +24,8 @@ _TILE = 16
 _TABLE_ROWS = 128
 #: A run this long fills cache lines, wherever it starts, well enough to be copied directly.
 _LONG_RUN_BYTES = 256
+#: From this length on, `memcpy` writes whole lines without fetching them.
+_MEMCPY_BYTES = 4096
 
 
 def copy(machine: Machine, axes: Sequence[Axis], refs: list[Ref], threads: int) -> Op:
@@ -60,13 +61,11 @@ def _staged(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool) 
 
 
 def copy_out(machine: Machine, axes: Sequence[Axis], refs: list[Ref], far: bool, walk: int) -> Op:
-    """Copy a block. Long, scattered runs of a `far` target are written past the cache."""
+    """Copy a block. Long runs of a `far` target are written past the cache."""
     run_bytes = _run_bytes(machine, axes)
-    if far and run_bytes >= _LONG_RUN_BYTES:
+    if run_bytes >= (_LONG_RUN_BYTES if far else _MEMCPY_BYTES):
         others = sorted(fuse(axes, TARGET)[1:], key=lambda axis: abs(axis[walk]))
-        runs = offsets(others, 2) * machine.item
-        if pages(runs[:, TARGET - 1]) > 1:  # one page of a new result is in cache, freshly cleared
-            return stream(refs, run_bytes, runs)
+        return stream(refs, run_bytes, offsets(others, 2) * machine.item, far)
     return copy_block(machine, axes, refs, walk, far=far)
 
 

@@ -30,7 +30,7 @@ def cache_lines(machine: Machine, blocks: Iterable[tuple[int, Sequence[Axis], bo
             continue  # it would push the current block out of the cache
         lines = (starts + run).ravel()
         # The pages of a new result are in cache, freshly cleared, if a block touches only a few.
-        if not written or (pages(starts) > 8 and not _conflicting(machine, lines)):
+        if not written or (_pages(starts) > 8 and not _conflicting(machine, lines)):
             tables.append(lines & ~3 | number)
     return np.concatenate(tables)
 
@@ -41,6 +41,6 @@ def _conflicting(machine: Machine, lines: Table) -> bool:
     return bool(np.bincount(lines // LINE_BYTES % sets).max() > 12)
 
 
-def pages(byte_offsets: Table) -> int:
+def _pages(byte_offsets: Table) -> int:
     """How often a walk over these offsets enters a huge page."""
     return 1 + int(np.count_nonzero(np.diff(byte_offsets.ravel() >> _HUGE_PAGE_BITS)))

@@ -21,6 +21,11 @@ A, B, C = 1, 2, 3
 #: How many L2-sized blocks a packed B may take in L3; and so may C, if its sum is this long.
 L3_BLOCKS, LONG_SUM = 8, 512
 
+#: Dot products this short overlap each other's sums across lanes, which then cost half.
+_SHORT_DOT = 32
+#: Copying a tensor that is not in L2 waits for memory, with no arithmetic to hide that.
+_STALLS, _C_STALLS = 1.3, 2.0
+
 _Tagged = tuple[Axis, int]
 
 
@@ -137,6 +142,8 @@ def _price(
         rows * (batch if rows < 4 else 1), n, terms, machine.parts, role, machine.registers
     )
     cycles = tiles[2] * (1 if rows < 4 else batch)
+    if role == K and k * length <= _SHORT_DOT:
+        cycles /= 2
 
     # Blocks that must hold C, or lanes of both operands, are small: operands are packed again.
     area = machine.block * (L3_BLOCKS if k >= LONG_SUM else 1)
@@ -153,7 +160,8 @@ def _price(
         reused[a], reused[b] = repays_packing(machine, tall, n, k, sums, a, b)
     for tensor, size in copied.items():
         if scattered[tensor]:
-            cycles += 30 + size * _copy_cycles(machine, lanes, tagged, tensor, length)
+            stalls = (_C_STALLS if tensor == C else _STALLS) if size > 4 * machine.block else 1
+            cycles += 30 + size * stalls * _copy_cycles(machine, lanes, tagged, tensor, length)
         elif reused[tensor]:
             cycles += size * 3 / machine.lanes
     return _Choice(cycles, swapped, role, (scattered[a], scattered[b], scattered[C]), lanes)

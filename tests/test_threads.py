@@ -1,0 +1,47 @@
+"""How the CPU backend shares work among its threads, and where those run."""
+
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+from strided_einsum_kernels.cpu import pool
+
+import strided_einsum as se
+from strided_einsum.backends.cpu.blocks import Machine
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8])
+@pytest.mark.parametrize("equation, columns", [("ab->", 1), ("ab->b", 50), ("ab,ab->a", 900)])
+def test_threads_get_even_shares(monkeypatch, equation, columns, threads):
+    loop, rounds = Machine.loop, []
+
+    def spy(machine, axes, chunks, refs, body, threads=1, **options):
+        if threads > 1:
+            tasks = np.array([axis[0] for axis in axes]) / chunks
+            rounds.append(np.ceil(np.ceil(tasks).prod() / threads) * threads / tasks.prod())
+        return loop(machine, axes, chunks, refs, body, threads, **options)
+
+    monkeypatch.setattr(Machine, "loop", spy)
+    for elements in range(500_000, 3_000_000, 170_001):
+        shapes = [(elements // columns, columns)] * (1 + equation.count(","))
+        se.plan(equation, *map(np.empty, shapes), threads=threads)
+    assert np.mean(rounds) < 1.08
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a thread choose its core")
+def test_a_worker_leaves_its_callers_core_and_keeps_its_affinity(monkeypatch):
+    allowed, choose, chosen = os.sched_getaffinity(0), os.sched_setaffinity, []
+    core = min(allowed)
+    monkeypatch.setattr(pool, "_current_core", lambda: core)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *x: chosen.append(x[1]) or choose(*x))
+
+    def work():
+        pool._leave_core(core + 1)
+        pool._leave_core(core)
+        chosen.append(os.sched_getaffinity(0))
+
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert chosen[0] == allowed - {core} and chosen[-1] == allowed

@@ -15,14 +15,23 @@ _OUTER, _VECTORS = 5, 7
 
 
 def gather(
-    item_bytes: int, lanes: int, step: int, refs: Sequence[Ref], outer: Table, vectors: Table
+    item_bytes: int,
+    lanes: int,
+    step: int,
+    refs: Sequence[Ref],
+    outer: Table,
+    vectors: Table,
+    lead: int,
 ) -> Op:
-    """The op that copies a vector at each sum of the tables' `(source, target)` byte offsets."""
-    return Op.with_tables([_kernel(item_bytes, lanes, step), *chain(*refs)], (outer, vectors))
+    """The op that copies a vector at each sum of the tables' `(source, target)` byte offsets.
+
+    Unless `lead` is 0, the source is fetched that many bytes from where it is read.
+    """
+    return Op.with_tables([_kernel(item_bytes, lanes, step, lead), *chain(*refs)], (outer, vectors))
 
 
 @jit.kernel(2)
-def _kernel(f: Function, item_bytes: int, lanes: int, step: int) -> None:
+def _kernel(f: Function, item_bytes: int, lanes: int, step: int, lead: int) -> None:
     record, frame = f.arguments
     bases, type = resolve(record, frame, 2), f"<{lanes} x i{8 * item_bytes}>"
     wanted = [i * step for i in range(lanes)]
@@ -34,6 +43,8 @@ def _kernel(f: Function, item_bytes: int, lanes: int, step: int) -> None:
         with f.loop(record[_VECTORS], record[_VECTORS + 1], 2 * WORD) as vector:
             address, items = source + vector.index[0], Value(f, type, "zeroinitializer")
             for start in starts:
+                if lead:
+                    f.prefetch(address + (start * item_bytes + lead), level=1)
                 held = [at - start for at in wanted]
                 picks = [lanes + at if 0 <= at < lanes else i for i, at in enumerate(held)]
                 items = f.shuffle(items, picks, f.load(type, address + start * item_bytes))

@@ -11,7 +11,7 @@ from strided_einsum_kernels.cpu.ops import LINE_BYTES
 
 from ...model.nests import runs
 from ...planning.axes import BATCH, K, M, N, extent
-from .blocks import Machine, balancing_cut, even_chunk, grow, nearest
+from .blocks import LEAD_BYTES, Machine, balancing_cut, even_chunk, grow, nearest
 from .strategy import L3_BLOCKS, LONG_SUM, A, B, C, Strategy, fills, repays_packing
 from .tile_shapes import tile_shape
 
@@ -23,8 +23,8 @@ _LANE_VECTORS = 1024
 _STREAMS = 16
 #: Rows that are read once are taken so many at a time, which leaves their runs long.
 _SWEPT_ROWS = 4
-#: How far ahead of a lone run the kernel fetches, and the most runs for which it does.
-_LEAD_BYTES, _LED_RUNS = 4096, 8
+#: The most runs that the kernel fetches ahead of.
+_LED_RUNS = 8
 _COLUMNS = 4096
 #: Up to this many columns times terms, a step is bound by memory whatever its blocks.
 _LITTLE_REUSE = 16
@@ -114,11 +114,11 @@ class Blocking:
             [(n, axis[tensor]) for n, axis in zip(chunks, self.axes) if axis[tensor]]
             for chunks in (self.block, self.task)
         )
-        (run, count), lead = runs(block, 1), _LEAD_BYTES // machine.item
+        (run, count), lead = runs(block, 1), LEAD_BYTES // machine.item
         narrow = extent(self.axes[: self.lanes]) * machine.item < LINE_BYTES
         if narrow and self.role == M and self._totals[K] > 1:
             run, count = runs(task, 1)[0] / 2, 1
-        return 0 if run < 2 * lead or count > _LED_RUNS else _LEAD_BYTES // (1 + (count > 1))
+        return 0 if run < 2 * lead or count > _LED_RUNS else LEAD_BYTES // (1 + (count > 1))
 
     def _points(self, chunks: list[int], role: int) -> int:
         return math.prod([chunks[i] for i in self.groups[role]])

@@ -20,6 +20,8 @@ from ...program import View
 #: Builds the op for one block, given its axes and where its tensors start.
 Body = Callable[[list[Axis], list[Ref]], Op]
 
+#: How far ahead of a lone run a kernel fetches.
+LEAD_BYTES = 4096
 #: With so many tasks for each thread, the last round matters little.
 _MANY_TASKS = 12
 #: Starting a run costs about as much as reading so many more elements of it.

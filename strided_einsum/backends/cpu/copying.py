@@ -15,7 +15,7 @@ from strided_einsum_kernels.cpu.stream import stream
 from strided_einsum_kernels.cpu.transpose import transpose
 
 from ...planning.axes import Axis, extent, fuse, offsets
-from .blocks import Machine, nearest, vector_count, vector_starts, vector_width
+from .blocks import LEAD_BYTES, Machine, nearest, vector_count, vector_starts, vector_width
 
 SOURCE, TARGET = 1, 2
 #: The most rows of a tile: more would not fit in registers.
@@ -34,9 +34,10 @@ def copy(machine: Machine, axes: Sequence[Axis], refs: list[Ref], threads: int) 
     size = extent(axes)
     chunks = machine.even_blocks(axes, [nearest(axis) for axis in axes], threads)
     far = size > machine.far
+    unstaged = size <= machine.block // 16 or axes == fuse(axes, SOURCE)  # small, or in order
 
     def body(block: list[Axis], at: list[Ref]) -> Op:
-        if _run_bytes(machine, block) >= _LONG_RUN_BYTES or size <= machine.block // 16:
+        if unstaged or _run_bytes(machine, block) >= _LONG_RUN_BYTES:
             return copy_out(machine, block, at, far, SOURCE)
         return _staged(machine, block, at, far)
 
@@ -97,7 +98,8 @@ def copy_block(
         (length, step, _), *others = axes
         vectors = vector_starts(length, machine.lanes)[:, None] * np.array([step, item])
         outer = offsets(sorted(others, key=lambda axis: abs(axis[walk])), 2)
-        return gather(item, machine.lanes, step // item, refs, outer, vectors)
+        lead = LEAD_BYTES * step // abs(step) if length * abs(step) >= 2 * LEAD_BYTES else 0
+        return gather(item, machine.lanes, step // item, refs, outer, vectors, lead)
     reads, writes, rest = tile_axes(axes, item, machine.vector_bytes)
     widest = min(_TILE, machine.vector_bytes // item)
     tables = _vectors(reads, TARGET, widest), _vectors(writes, SOURCE, widest)

@@ -12,6 +12,7 @@ from support.libraries import cases, table
 
 import strided_einsum as se
 from strided_einsum.cli import main
+from strided_einsum.cli import run as run_command
 
 CHAIN = {
     "name": "chaîne",
@@ -81,6 +82,11 @@ def test_dtypes(run, dtype):
 def test_torch_tensors(run, dtype):
     lines = run("pair:elements=3000", "--device", "cpu", "--dtype", dtype, "--check")
     assert lines["check"].startswith("agrees")
+
+
+def test_tensors_keep_the_strides_of_a_sliced_instance():
+    instance = se.Instance("sliced", "ab->", ((3, 4),), "bfloat16", strides=((10, 2),))
+    assert run_command._operands(instance, 0, "cpu")[0].stride() == (10, 2)
 
 
 def test_a_disagreement_fails_the_check(run, chain, monkeypatch):

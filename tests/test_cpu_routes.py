@@ -126,7 +126,11 @@ def check_case(seed, patch):
     shapes = [[sizes[c] for c in term] for term in terms]
     operands = [draw_array(rng, *pair, special=special)[0] for pair in zip(shapes, dtypes)]
     want = np.einsum(equation, *[x.astype(dtype) for x in operands])
-    options = {"engine": "compiled", "threads": int(rng.choice([1, 2, 3, 7])), "optimize": "greedy"}
+    options = {
+        "engine": "compiled",
+        "threads": int(rng.choice([1, 2, 3, 7, 12])),
+        "optimize": "greedy",
+    }
     if chain:
         options["optimize"] = [(0, len(terms) - i if i > 1 else 1) for i in range(1, len(terms))]
     if rng.random() < 0.5:

@@ -30,6 +30,21 @@ def test_threads_get_even_shares(monkeypatch, equation, columns, threads):
     assert np.mean(rounds) < 1.08
 
 
+@pytest.mark.parametrize("threads", [6, 12])
+@pytest.mark.parametrize(
+    "equation, shapes",
+    [
+        ("bcdea,aecb->ad", [(70, 9, 17, 5, 7), (7, 5, 9, 70)]),
+        ("fead,bcdfa->aceb", [(12, 70, 2, 33), (7, 6, 33, 12, 2)]),
+    ],
+)
+def test_shares_leave_lanes_of_several_axes_whole(rng, equation, shapes, threads):
+    operands = [rng.integers(-2, 3, shape).astype("f4") for shape in shapes]
+    for order in "KC":
+        got = se.einsum(equation, *operands, threads=threads, order=order)
+        assert np.array_equal(got, np.einsum(equation, *operands))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a thread choose its core")
 def test_a_worker_leaves_its_callers_core_and_keeps_its_affinity(monkeypatch):
     allowed, choose, chosen = os.sched_getaffinity(0), os.sched_setaffinity, []

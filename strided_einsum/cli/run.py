@@ -92,7 +92,13 @@ def _operands(instance: Instance, seed: int, device: str | None) -> list[Array]:
     if not torch.get_device_module(torch.device(device)).is_available():
         raise ValueError(f"torch finds no {device} device")
     target = torch.bfloat16 if instance.dtype == "bfloat16" else None
-    return [torch.from_numpy(array).to(device=device, dtype=target) for array in arrays]
+
+    def moved(x: Array) -> Array:
+        """All of its memory moves, since `to` would make a sliced tensor dense."""
+        memory = x.new_empty(0).set_(x.untyped_storage()).to(device=device, dtype=target)
+        return memory.as_strided(x.shape, x.stride())
+
+    return [moved(torch.from_numpy(array)) for array in arrays]
 
 
 def _waiter(device: str | None) -> Callable[[], None]:

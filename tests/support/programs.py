@@ -32,7 +32,7 @@ def observe(patch, module, name, check):
     """Have `check(result, *arguments)` see each call of a function."""
     function = getattr(module, name)
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())
     def checked(*arguments):
         check(result := function(*arguments), *arguments)
         return result
@@ -41,7 +41,7 @@ def observe(patch, module, name, check):
 
 
 def watch_cpu(patch):
-    from strided_einsum.backends.cpu import assembly
+    from strided_einsum.backends.cpu import assembly, contraction
 
     def placed(result, machine, stages, sizes):
         offsets, total = result
@@ -50,6 +50,12 @@ def watch_cpu(patch):
         uses = [{x.buffer for s in stage for x in (*s.inputs, s.target)} for stage in stages]
         check_apart(uses, spans)
 
+    def blocked(plan, *_):
+        """The kernel takes the lanes as one run, so only their last axis may be cut."""
+        inner = max(plan.lanes - 1, 0)
+        assert plan.block[:inner] == plan.task[:inner] == plan.extents[:inner]
+
+    observe(patch, contraction, "Blocking", blocked)
     observe(patch, assembly, "merge_products", lambda program, *_: check_views(program))
     observe(patch, assembly, "place_buffers", placed)
 

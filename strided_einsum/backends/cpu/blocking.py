@@ -259,7 +259,8 @@ class Blocking:
 
     def _balance(self) -> None:
         """Make the tasks smaller along one axis, if that evens out the threads' shares."""
-        whole = [i for i in self.others[N] if self.task[i] <= self._width]  # one tile's columns
+        whole = [*range(self.lanes - 1)]  # the kernel takes the lanes as one run
+        whole += [i for i in self.others[N] if self.task[i] <= self._width]  # one tile's columns
         if self._points(self.task, K) == self._totals[K]:  # a cut would need partial sums
             whole += self.groups[K]
         # Short runs matter less in a small tensor, and more in C, whose lines threads would share.

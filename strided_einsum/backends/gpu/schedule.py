@@ -98,7 +98,7 @@ def _check_grid(gpu: Gpu, variant: Variant, programs: int) -> None:
     if programs > (most := (2**32 - 1) // (lanes if gpu.vendor == "amd" else 2)):
         raise ValueError(
             f"a step needs {programs:,} tiles, but this GPU launches at most {most:,} at once: "
-            "pass a memory_limit or sliced, so that it runs in slices"
+            "name one of its result's labels in sliced, so that it runs in parts"
         )
 
 

@@ -6,7 +6,10 @@ from support.programs import watch_gpu
 # These tests run on the card that `EINSUM_DEVICE` names, or else in Triton's interpreter.
 if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
     collect_ignore = [
-        "test_gpu_kernels.py",
+        "test_gpu_gemm.py",
+        "test_gpu_loops.py",
+        "test_gpu_casts.py",
+        "test_gpu_schedule.py",
         "test_gpu_compile.py",
         "test_gpu_calls.py",
         "test_gpu_routes.py",
@@ -18,3 +21,9 @@ else:
     @pytest.fixture(autouse=True)
     def checked_gpu_programs(monkeypatch):
         watch_gpu(monkeypatch)
+
+
+@pytest.fixture
+def few_steps_are_tiny(monkeypatch):
+    """Steps of the tests' sizes would otherwise all go to the one kernel for tiny steps."""
+    monkeypatch.setattr("strided_einsum.backends.gpu.direct.TINY_POINTS", 256)

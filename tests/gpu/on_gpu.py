@@ -9,6 +9,7 @@ from support.libraries import DEVICE
 from support.operands import draw
 from support.oracle import agree, expect
 
+from strided_einsum import execute
 from strided_einsum.backends import gpu
 from strided_einsum.equation import parse
 from strided_einsum.job import Job
@@ -19,6 +20,12 @@ INTERPRETED = DEVICE.type == "cpu"
 
 #: The interpreter cannot run Hopper's dependent launches, and is slow to start many programs.
 GPU = replace(find_gpu("a100"), units=2) if INTERPRETED else find_gpu(str(DEVICE))
+
+
+def plan_for(patch, card):
+    """Send public calls to the GPU backend, also in the interpreter, and plan them for `card`."""
+    patch.setattr(gpu, "find_gpu", lambda device: card)
+    patch.setattr(execute, "backend_name", lambda *job: "gpu")
 
 
 def tensor(rng, shape, dtype="float64"):

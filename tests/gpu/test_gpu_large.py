@@ -12,14 +12,12 @@ import random
 import opt_einsum
 import pytest
 import torch
-from on_gpu import GPU, INTERPRETED
+from on_gpu import GPU, INTERPRETED, plan_for
 from support.libraries import DEVICE, cases
 from support.memory import Layout
 
 import strided_einsum as se
 from benches.harness.drawn import draw_case
-from strided_einsum import execute
-from strided_einsum.backends import gpu
 from strided_einsum.model.gpu.hardware import GPUS
 
 pytestmark = pytest.mark.skipif(not GPU.peaks.vector_double, reason="the oracle needs float64")
@@ -81,8 +79,7 @@ def test_large_calls(monkeypatch, seed):
     options = {"dtype": dtype, "order": rng.choice("KCF"), "engine": "compiled"}
     if INTERPRETED:
         card = GPUS[rng.choice(["h200", "a100", "mi300x"])]
-        monkeypatch.setattr(gpu, "find_gpu", lambda device: card)
-        monkeypatch.setattr(execute, "backend_name", lambda *job: "gpu")
+        plan_for(monkeypatch, card)
         info = se.plan(equation, *operands, **options).info
         assert info.peak_bytes <= 48 * max(info.largest_intermediate, *map(math.prod, shapes))
         return

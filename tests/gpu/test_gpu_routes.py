@@ -13,14 +13,12 @@ import string
 import numpy as np
 import pytest
 import torch
-from on_gpu import GPU, INTERPRETED
+from on_gpu import GPU, INTERPRETED, plan_for
 from support.libraries import DEVICE, cases
 from support.memory import POISON, Layout
 from support.operands import host
 
 import strided_einsum as se
-from strided_einsum import execute
-from strided_einsum.backends import gpu
 from strided_einsum.backends.gpu import loops, matrices, streams, tasks
 from strided_einsum.model.gpu.gemm import candidates
 
@@ -87,8 +85,7 @@ def force_route(patch, rng):
         patch.setattr(loops, "_reduce_tile", lambda nest, fast: tile)
     force_gemms(patch, rng)
     card = dataclasses.replace(GPU, units=pick(rng, [1, GPU.units]), dies=pick(rng, [1, 1, 1, 8]))
-    patch.setattr(gpu, "find_gpu", lambda device: card)
-    patch.setattr(execute, "backend_name", lambda *job: "gpu")
+    plan_for(patch, card)
 
 
 class Poisoned:

@@ -13,10 +13,12 @@ import numpy as np
 from numpy import ndarray
 from numpy._core.multiarray import c_einsum  # type: ignore[attr-defined]
 from strided_einsum_kernels.loading import load
+from strided_einsum_kernels.native import Object, Tiered, dtype_of, shape_of, strides_of
 
 from ..arrays import library
 from ..arrays.foreign import namespace_of
 from ..arrays.numpy import as_array, describe, kind_of
+from ..frontend import plain
 from ..frontend.cache import CALLS, Request, keep, scaling_key, scaling_of
 from ..frontend.calls import Call
 from ..frontend.options import freeze
@@ -27,13 +29,16 @@ from . import guests
 
 _NUMPY = library("numpy")
 #: With its exact type, all that a plan depends on. Proxies fake `__class__`, so that is no part.
-layout_of = attrgetter("shape", "strides", "dtype")
+_layout = attrgetter("shape", "strides", "dtype")
 #: If the operands' sizes multiply to no more, NumPy's loops end before a plan is looked up.
 _TINY = 4096
 #: The options with which a call may be more than one plan.
 _PER_CALL = frozenset(["out", "alpha", "beta", "simplify", "memory_limit"])
 #: The dtypes in which those loops compute what we do.
 _LOOPED = frozenset(map(np.dtype, "?bBhHiIlLqQfdFD"))
+
+_keep: Object = keep
+_threads: Object = array_threads
 
 
 def contract_arrays(args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -47,8 +52,37 @@ def contract_arrays(args: Sequence[Any], options: dict[str, Any]) -> Any:
         return result
     if options and not _PER_CALL.isdisjoint(options):
         return contract(args, options)
-    key = args[0], options and freeze(options) or None, array_threads(), *map(layout_of, operands)
-    return (CALLS.get(key) or _plan(key, operands, options)).run(operands)
+    return _plain(args[0], operands, options)
+
+
+def _plain(subscripts: Subscripts, operands: Sequence[Array], options: dict[str, Any]) -> Any:
+    site = subscripts, options and freeze(options) or None
+    result = ON_ARRAYS.run(site, operands, plan_arrays, options)
+    return result[()] if type(result) is ndarray and not result.ndim else result
+
+
+def _on_arrays(site: Object, operands: Object, plan: Object, options: Object) -> Object:
+    """The result as an array. `site` stands for the equation and options. This compiles.
+
+    `plan(site, operands, options, threads)` gives the `Call`, if one is needed.
+    """
+    shapes, strides = [shape_of(x) for x in operands], [strides_of(x) for x in operands]
+    dtypes, threads = [dtype_of(x) for x in operands], int(_threads())
+    key: Object = site, plain.layout_key(shapes, strides, threads), *dtypes
+    job = plain.look_up(key)
+    if job is None:
+        items = [int(dtype.itemsize) or 1 for dtype in dtypes]
+        if not any([s % item for own, item in zip(strides, items) for s in own]):
+            steps = [tuple([s // item for s in own]) for own, item in zip(strides, items)]
+            request = site, tuple([len(shape) for shape in shapes]), *dtypes
+            job = plain.bound(request, shapes, steps, threads)
+        if job is None:
+            job = plan(site, operands, options, threads).job
+        _keep(key, job, len(shapes), True)
+    return plain.run(job, operands)
+
+
+ON_ARRAYS = Tiered(_on_arrays)
 
 
 def _tiny(args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -123,53 +157,42 @@ def contract(args: Sequence[Any], options: dict[str, Any]) -> Any:
     operands = [
         x if type(x) is ndarray else as_array(x, f"operand {i}") for i, x in enumerate(operands)
     ]
-    key = (
-        subscripts,
-        options and freeze(options) or None,
-        array_threads(),
-        *map(layout_of, operands),
-    )
     if out is None and alpha == 1 and beta == 0:
-        return (CALLS.get(key) or _plan(key, operands, options)).run(operands)
+        return _plain(subscripts, operands, options)
+    site, threads = (subscripts, options and freeze(options) or None), array_threads()
     target = None if out is None else checked_out(out)
-    key += scaling_key(alpha, beta), None if out is None else layout_of(target)
-    call = CALLS.get(key) or _plan(key, operands, options, (target, alpha, beta))
-    result = call(operands, target, alpha, beta)
+    scaling = scaling_key(alpha, beta), None if out is None else _layout(target)
+    if (call := CALLS.get(key := (site, threads, scaling, *map(_layout, operands)))) is None:
+        call = plan_arrays(site, operands, options, threads, (target, alpha, beta))
+        keep(key, call, len(operands), True)
+    result = call.scaled(operands, target, alpha, beta)
     return result if out is None else out
 
 
-def _plan(key: Any, operands: Sequence[Array], options: Any, scaling: Any = None) -> Any:
-    """The call for `key`, which is kept if that pays."""
-    call = plan_arrays(key[0], key[1], key[2], operands, options, scaling)
-    keep(key, call, len(operands), "cpu")
-    return call
-
-
 def plan_arrays(
-    subscripts: Subscripts,
-    frozen: Hashable,
-    threads: int,
+    site: tuple[Any, Hashable],
     operands: Sequence[Array],
     options: Any,
+    threads: int,
     scaling: Any = None,
+    subscripts: Subscripts | None = None,
 ) -> Call:
-    """`frozen` stands for `options`, and `scaling` is `(out, alpha, beta)` if the call has any."""
-    key, shapes, strides, out = [subscripts, frozen], [], [], None
+    """`scaling` is `(out, alpha, beta)` if the call has any. The subscripts are first in `site`."""
+    kinds, shapes, strides, out = list[Hashable](), [], [], None
     for x in operands:
         item, steps = x.itemsize or 1, x.strides
         shapes.append(x.shape)
         if gcd(item, *steps) == item:
             strides.append((*map(item.__rfloordiv__, steps),))
-            key += x.dtype, x.ndim
+            kinds.append(x.dtype)
         else:  # some strides are no whole number of elements
             strides.append((own := describe(x)).strides)
-            key += own.kind, x.ndim
+            kinds.append(own.kind)
     if scaling:
         out = None if scaling[0] is None else describe(scaling[0])
-        key += scaling_key(*scaling[1:]), out and out.kind
-    request = Request(
-        tuple(key), _NUMPY, subscripts, options, partial(_described, operands, scaling)
-    )
+        kinds += scaling_key(*scaling[1:]), out and out.kind
+    key, described = (site, (*map(len, shapes),), *kinds), partial(_described, operands, scaling)
+    request = Request(key, _NUMPY, subscripts or site[0], options, described)
     return request.call(shapes, tuple(strides), threads, out)
 
 

@@ -13,12 +13,13 @@ from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
-from ..frontend.cache import CALLS, clear, keep
+from ..frontend.cache import clear
+from ..frontend.calls import Call
 from ..frontend.options import CallOptions
+from ..frontend.plain import AGAIN
 from ..ir.binding import Array
 from ..system import workspace
-from ..system.threads import array_threads
-from .dispatch import contract, contract_arrays, is_compiling, layout_of, plan_arrays, recorder
+from .dispatch import ON_ARRAYS, contract, contract_arrays, is_compiling, plan_arrays, recorder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,8 +78,12 @@ def einsum(*args: Any, **options: Any) -> Any:
         from ..autograd.dynamo import trace
 
         return trace(einsum, *args, **options)
-    if len(args) > 1 and type(args[1]) is ndarray and type(args[0]) is str:
-        return contract_arrays(args, options)
+    if len(args) > 1 and type(args[0]) is str:
+        if (kind := type(args[1])) is ndarray:
+            return contract_arrays(args, options)
+        if not options and (again := AGAIN.get(kind)):
+            if (result := again.run((args[0], None), args[1:])) is not None:
+                return result
     return contract(args, options)
 
 
@@ -106,12 +111,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
             raise TypeError("tensordot takes axes or dims, not both")
         axes = options.pop("dims")
     if type(a) is ndarray and type(b) is ndarray and not options and not is_compiling():
-        key = (axes := _hashable(axes)), array_threads(), layout_of(a), layout_of(b)
-        if (call := CALLS.get(key)) is None:
-            equation = tensordot_equation(a.shape, b.shape, axes)
-            call = plan_arrays(equation, "tensordot", key[1], (a, b), _C_ORDER)
-            keep(key, call, 2, "cpu")
-        return call.array((a, b))
+        return ON_ARRAYS.run((_hashable(axes), "tensordot"), (a, b), _plan_tensordot, _C_ORDER)
     if not options and (hook := getattr(type(a), "__tensordot__", None)):
         return hook(a, a, b, _hashable(axes))
     if record := recorder(a, b):
@@ -119,6 +119,11 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     equation = tensordot_equation(_shape(a), _shape(b), _hashable(axes))
     result = einsum(equation, a, b, **{**_C_ORDER, **options})
     return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _plan_tensordot(site: Any, operands: Sequence[Array], options: Any, threads: int) -> Call:
+    equation = tensordot_equation(operands[0].shape, operands[1].shape, site[0])
+    return plan_arrays(site, operands, options, threads, None, equation)
 
 
 def tensordot_equation(a_shape: Sequence[int], b_shape: Sequence[int], axes: Hashable) -> str:

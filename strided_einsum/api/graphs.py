@@ -89,7 +89,7 @@ def run(
         strides = tuple(map(library(target.library).strides, arrays))
         given = tuple(layouts) or (None,) * len(operation.graph.outputs)
         runner = operation.bind(Binding(sizes, strides, given, threads))
-        keep(key, runner, len(arrays), target.device)
+        keep(key, runner, len(arrays), target.device == "cpu")
     if target.library == "torch":
         torch_side = load("strided_einsum.autograd.tensors")
         torch_side.require_bare(arrays)

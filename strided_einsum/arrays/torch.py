@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from strided_einsum_kernels.native import Object
 
 from ..ir.binding import Array
 from . import Dtype, Kind, Operand
@@ -26,6 +27,9 @@ as_real = torch.view_as_real
 strides = torch.Tensor.stride
 
 _storage, _storage_bytes = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
+_address: Object = torch.Tensor.data_ptr
+_offset: Object = torch.Tensor.storage_offset
+_LARGEST_ITEM_BYTES = 16
 
 #: torch cannot add its wide unsigned integers, but signed ones wrap alike.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -172,12 +176,23 @@ def _span_bytes(x: Array) -> int:
     return int((last + 1) * x.dtype.itemsize)
 
 
-def require_storage(tensors: Sequence[Array]) -> None:
-    """Refuse a tensor whose storage was freed under it, as sharding and offloading do."""
-    if not all(map(_storage_bytes, map(_storage, tensors))):
-        for position, x in enumerate(tensors):
-            if x.numel() and not x.untyped_storage().nbytes():
-                raise RuntimeError(f"tensor {position} has no memory: its storage has size 0")
+def require_storage(tensors: Object) -> None:
+    """Refuse a tensor whose storage was freed under it, as sharding and offloading do.
+
+    Its address is then no more than its offset. This compiles.
+    """
+    for x in tensors:
+        if int(_address(x)) <= _LARGEST_ITEM_BYTES * int(_offset(x)):
+            _refuse_freed(tensors)
+
+
+def _check_storages(tensors: Sequence[Array]) -> None:
+    for position, x in enumerate(tensors):
+        if x.numel() and not x.untyped_storage().nbytes():
+            raise RuntimeError(f"tensor {position} has no memory: its storage has size 0")
+
+
+_refuse_freed: Object = _check_storages
 
 
 def viewer(term: Sequence[int], output: Sequence[int]) -> Callable[[Array], Array]:

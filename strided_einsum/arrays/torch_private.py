@@ -14,6 +14,7 @@ from operator import attrgetter, is_, or_
 from typing import Any
 
 import torch
+from strided_einsum_kernels.native import Object
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, profiler
@@ -26,7 +27,8 @@ autocast_off = _C._DisableAutocast
 transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 #: Tells a compiler that a comparison of symbolic extents holds.
 assume = torch._check
-_dispatch_modes, _keys = _C._len_torch_dispatch_stack, _C._dispatch_keys
+_keys = _C._dispatch_keys
+_dispatch_modes: Object = _C._len_torch_dispatch_stack
 
 
 def _mask(*names: str) -> int:
@@ -107,19 +109,21 @@ def _optional(owner: Any, path: str) -> Any:
 
 _Guards = _optional(_C, "_dynamo.guards.TensorGuards")
 _will_execute = _optional(_C, "_will_engine_execute_node")
-_profiler = vars(profiler)
-_profiler.setdefault("_is_profiler_enabled", False)
+_forward_ad: Object = forward_ad
+_profiler: Object = profiler
+vars(profiler).setdefault("_is_profiler_enabled", False)
 
 
 def profiled(name: str) -> AbstractContextManager[Any]:
     """A block that `torch.profiler` shows under `name`, if it is on."""
-    return profiler.record_function(name) if _profiler["_is_profiler_enabled"] else nullcontext()
+    return profiler.record_function(name) if _profiler._is_profiler_enabled else nullcontext()
 
 
 def unwatched() -> bool:
-    """Whether forward mode, dispatch modes and the profiler are all off."""
-    watched = forward_ad._current_level >= 0 or _profiler["_is_profiler_enabled"]
-    return not (watched or _dispatch_modes())
+    """Whether forward mode, dispatch modes and the profiler are all off. This compiles."""
+    return not (
+        _forward_ad._current_level >= 0 or _profiler._is_profiler_enabled or _dispatch_modes()
+    )
 
 
 def matcher(tensors: Sequence[torch.Tensor], exact: bool = False) -> Callable[..., bool]:

@@ -80,7 +80,7 @@ def _on_kernels(operation: Operation, sizes: Sizes, *operands: Any) -> Sequence[
     ) is None:
         layouts = tuple(map(c_strides, operation.graph.output_shapes(sizes)))
         runner = operation.bind(Binding(sizes, strides, layouts, key[2]))
-        keep(key, runner, len(arrays), "cpu")
+        keep(key, runner, len(arrays), True)
     return runner(arrays)  # type: ignore[no-any-return]
 
 

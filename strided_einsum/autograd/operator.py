@@ -63,7 +63,7 @@ def _contract(spec: str, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]
     if (sized := CALLS.get(key)) is None:
         layouts = list(map(c_strides, operation.graph.output_shapes(sizes)))
         sized = Sized(operation, tuple(sizes), threads, layouts)
-        keep(key, sized, len(inputs), operation.target.device)
+        keep(key, sized, len(inputs), operation.target.device == "cpu")
     return list(sized.run(inputs))
 
 

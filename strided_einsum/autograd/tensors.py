@@ -11,19 +11,21 @@ from contextvars import ContextVar
 from itertools import chain
 from operator import attrgetter
 from typing import Any
-from weakref import ref
 
 import torch
+from strided_einsum_kernels.native import Object, Tiered
 from torch import Tensor, is_grad_enabled
 
 from ..arrays import Kind, library
 from ..arrays import torch_private as private
 from ..arrays.torch import describe, example, require_storage, viewer
 from ..arrays.torch_operands import as_tensors, autocast, require_dense
+from ..frontend import plain
 from ..frontend.cache import CALLS, Request, keep, scaling_key, scaling_of
 from ..frontend.calls import is_view
 from ..frontend.forms import ROUNDED, UNROUNDED, Form
 from ..frontend.options import freeze
+from ..frontend.plain import AGAIN
 from ..ir.axes import c_strides
 from ..ir.binding import Strides
 from ..ir.equation import Subscripts
@@ -44,8 +46,15 @@ COMPILING: ContextVar[bool] = ContextVar("compiling", default=False)
 #: For each equation, the routes of its latest kinds of operands.
 _RECENT: dict[Hashable, tuple[Route, ...]] = {}
 _RECENT_KEYS, _RECENT_PER_KEY = 4096, 8
-_shape_and_dtype = attrgetter("shape", "dtype")
-_shape, _stride = attrgetter("shape"), Tensor.stride
+#: So many tensors take longer to describe than to compare with those of the last call.
+_MANY_TENSORS = 5
+_shape_and_dtype, _shape = attrgetter("shape", "dtype"), attrgetter("shape")
+
+_grad_enabled: Object = is_grad_enabled
+_keep: Object = keep
+_recent: Object = _RECENT.get
+_stride: Object = Tensor.stride
+_threads: Object = tensor_threads
 
 
 def _key(
@@ -53,7 +62,25 @@ def _key(
 ) -> Any:
     is_plain = out is None and alpha == 1 and beta == 0
     scaling = None if is_plain else (out is None, scaling_key(alpha, beta))
-    return subscripts, options and freeze(options) or None, count, is_grad_enabled(), scaling
+    return (subscripts, options and freeze(options) or None), count, is_grad_enabled(), scaling
+
+
+def _route(key: Object, tensors: Object) -> Object:
+    """That of a recent call on bare tensors like these, or None."""
+    if private.unwatched():
+        for route in _recent(key, ()):
+            if route.matches(*tensors):
+                return route
+    return None
+
+
+def _plain_again(site: Object, operands: Object) -> Object:
+    """See `plain.AGAIN`. This compiles."""
+    route = _route((site, len(operands), _grad_enabled(), None), operands)
+    return None if route is None else plain.run(Route.job(route, operands, None), operands)
+
+
+AGAIN[Tensor] = AGAIN[torch.nn.Parameter] = _AGAIN = Tiered(_plain_again)
 
 
 def contract_again(
@@ -65,13 +92,11 @@ def contract_again(
     options: Options,
 ) -> Any:
     """The result if these are bare tensors like those of a recent call, and else None."""
-    if private.unwatched():
-        everything = operands if out is None else [*operands, out]
-        for route in _RECENT.get(_key(subscripts, len(operands), out, alpha, beta, options), ()):
-            call = route.repeated and route.repeat(everything)
-            if call or route.matches(*everything):
-                return route(operands, everything, out, alpha, beta, call)
-    return None
+    key = _key(subscripts, len(operands), out, alpha, beta, options)
+    if not key[3]:
+        return _AGAIN.run(key[0], operands)
+    route = _route(key, everything := operands if out is None else [*operands, out])
+    return route and route(operands, everything, out, alpha, beta)
 
 
 def contract(*call: Any) -> Any:
@@ -89,7 +114,7 @@ def contract(*call: Any) -> Any:
     everything = operands if out is None else [*operands, out]
     route = Route(key, subscripts, options, everything, scaling_of(out, alpha, beta))
     with private.profiled("strided_einsum::einsum"):
-        if not private.bare(everything) or (route.wanted and key[4]):
+        if not private.bare(everything) or (route.wanted and key[3]):
             return _compose(route.request, operands, out, alpha, beta)
         result = route(operands, everything, out, alpha, beta)
     if operands is given and private.unwatched():
@@ -118,57 +143,61 @@ class Route:
         if len(devices) > 1:
             raise RuntimeError(f"the tensors must share one device, but are on {devices}")
         kinds = [Kind(x.dtype, not x.is_neg(), x.is_conj()) for x in tensors]
-        whole = key[:3], key[4], devices[0], *kinds, *[x.ndim for x in tensors]
-        described = devices[0], kinds[: key[2]], scaling
+        self.wanted = tuple([i for i, x in enumerate(tensors) if key[2] and x.requires_grad])
+        # A set remembers its hash.
+        whole = frozenset([(key[:2], key[3], devices[0], *kinds, *[x.ndim for x in tensors])])
+        described = devices[0], kinds[: key[1]], scaling
         self.request = Request(whole, _TORCH, subscripts, dict(options), lambda: described)
-        self.wanted = tuple([i for i, x in enumerate(tensors) if key[3] and x.requires_grad])
-        self._key, self._is_cpu, self._is_plain = (
-            (whole, self.wanted),
-            devices[0] == "cpu",
-            not key[4],
-        )
-        #: A test for the latest call that came again, its threads, and a weak reference to it.
-        self.repeated: Any = None
-
-    def repeat(self, everything: Sequence[Tensor]) -> Any:
-        """That call, if it is the one for these tensors."""
-        matches, threads, call = self.repeated
-        return matches(*everything) and (not self._is_cpu or threads == tensor_threads()) and call()
+        self._count, self._is_cpu, self._is_plain = key[1], devices[0] == "cpu", not key[3]
+        #: A test for the latest call that came again, its threads, and its key.
+        self._repeated: Any = None
 
     def __call__(
-        self,
-        operands: Sequence[Tensor],
-        everything: Sequence[Tensor],
-        out: Any,
-        alpha: Any,
-        beta: Any,
-        call: Any = None,
+        self, operands: Sequence[Tensor], everything: Sequence[Tensor], out: Any, *factors: Any
     ) -> Any:
-        if not call:
-            threads, repeated = tensor_threads() if self._is_cpu else 1, self.repeated
-            shapes, strides = tuple(map(_shape, everything)), tuple(map(_stride, everything))
-            if (call := CALLS.get(key := (self._key, threads, shapes, strides))) is None:
-                call = self._plan(key, out, len(operands))
-            elif repeated is None or repeated[2]() is None or hash(key) % 16 == 0:
-                self.repeated = private.matcher(everything, exact=True), threads, ref(call)
-        if self._is_cpu:  # a GPU reports the fault itself, and its calls are short
-            require_storage(everything)
+        job = self.job(everything, out)
         if self._is_plain:
-            return call.run(operands)
+            return plain.run(job, operands)
         if out is not None:
             torch.autograd.graph.increment_version(out)
-        return call(operands, out, alpha, beta)
+        return job.scaled(operands, out, *factors)
 
-    def _plan(self, key: Any, out: Tensor | None, count: int) -> Any:
-        _, threads, shapes, strides = key
-        call: Any
+    def job(self, tensors: Object, out: Object) -> Object:
+        """What runs the call. `tensors` has the operands, and then any `out`. This compiles."""
+        threads, count, is_cpu = 1, len(tensors), self._is_cpu
+        if is_cpu:  # a GPU reports the fault itself, and its calls are short
+            require_storage(tensors)
+            threads = int(_threads())
+        if count >= _MANY_TENSORS and self._repeated is not None:
+            matches, own, last = self._repeated
+            if own == threads and matches(*tensors) and (found := plain.look_up(last)) is not None:
+                return found
+        shapes: plain.Extents = [x.shape for x in tensors]
+        strides: plain.Extents = [_stride(x) for x in tensors]
+        request, wanted = self.request.key, self.wanted
+        key: Object = request, wanted, plain.layout_key(shapes, strides, threads)
+        job = plain.look_up(key)
+        if job is None:
+            if not wanted:
+                job = plain.bound(request, shapes, strides, threads)
+            if job is None:
+                job = self._plan(shapes, strides, threads, out)
+            _keep(key, job, count, is_cpu)
+        elif count >= _MANY_TENSORS:
+            self._remember(tensors, threads, key)
+        return job
+
+    def _remember(self, tensors: Sequence[Tensor], threads: int, key: Hashable) -> None:
+        """Making the test takes long, so calls that take turns seldom replace it."""
+        last = self._repeated
+        if last is None or last[2] not in CALLS or hash(key) % 16 == 0:
+            self._repeated = private.matcher(tensors, exact=True), threads, key
+
+    def _plan(self, shapes: Any, strides: Any, threads: int, out: Tensor | None) -> Any:
         if self.wanted:
-            call = _Recorded(*self.request.form(shapes), strides, threads, self.wanted)
-        else:
-            target = None if out is None else describe(out)
-            call = self.request.call(shapes[:count], strides[:count], threads, target)
-        keep(key, call, count, call.form.device)
-        return call
+            return _Recorded(*self.request.form(shapes), strides, threads, self.wanted)
+        target, count = None if out is None else describe(out), self._count
+        return self.request.call(shapes[:count], tuple(strides[:count]), threads, target).job
 
 
 class _Recorded:
@@ -187,6 +216,7 @@ class _Recorded:
         self.form, self._wanted, threads = form, wanted, form.options.threads or threads
         self.strides = form.layout(sizes, strides)
         self._is_view = form.may_view and is_view(form, sizes, strides)
+        self._is_direct = False
         if self._is_view:
             return
         check_result_fits(sizes, form.network.output, form.work, form.device)
@@ -194,11 +224,16 @@ class _Recorded:
         operation = form.operation(
             form.tree(sizes, threads), sizes, ROUNDED if is_whole else UNROUNDED
         )
-        plain, self._diagonals = operation.derive("plain", lambda: _without_diagonals(operation))
-        self._sized = Sized(plain or operation, sizes, threads, [self.strides], extents, emits)
+        whole, self._diagonals = operation.derive("plain", lambda: _without_diagonals(operation))
+        self._sized = Sized(whole or operation, sizes, threads, [self.strides], extents, emits)
         changes = form.copied or form.lazy or self._diagonals or form.options.strip_exponent
-        self._is_direct = wanted and not changes and form.options.semiring == "sum-product"
+        self._is_direct = bool(wanted and not changes and form.options.semiring == "sum-product")
         self._is_small = self._is_direct and is_small(self._sized, True)
+
+    def __call__(self, operands: Sequence[Tensor]) -> Sequence[Any]:
+        if self._is_direct and not self._is_small:
+            return apply_bare(Visit(self._sized, True, self._wanted), *operands)  # type: ignore[no-any-return]
+        return (self.run(operands),)
 
     def run(self, operands: Sequence[Tensor]) -> Any:
         form = self.form
@@ -206,8 +241,6 @@ class _Recorded:
             return form.viewer(operands[0])
         if self._is_small:
             return traced.ordered(traced.evaluate(self._sized, operands)[0], self.strides)
-        if self._is_direct:
-            return apply_bare(Visit(self._sized, True, self._wanted), *operands)[0]
         inputs = list(operands)
         for i in form.copied:
             inputs[i] = inputs[i].to(form.dtype).resolve_conj().resolve_neg()
@@ -244,7 +277,7 @@ def _compose(request: Request, operands: Sequence[Tensor], out: Any, alpha: Any,
     if not is_concrete or (recorded := CALLS.get(key)) is None:
         recorded = _Recorded(form, sizes, strides, threads, (), own, emits and 0 not in sizes)
         if is_concrete:
-            keep(key, recorded, len(operands), form.device)
+            keep(key, recorded, len(operands), form.device == "cpu")
     result = recorded.run(operands)
     if alpha != 1:
         result = result * alpha
@@ -263,7 +296,7 @@ def evaluate(
     """The outputs of any graph without diagonals, for any tensors."""
     if (sized := CALLS.get(key := (operation, sizes, threads, layouts))) is None:
         sized = Sized(operation, sizes, threads, layouts)
-        keep(key, sized, len(tensors), operation.target.device)
+        keep(key, sized, len(tensors), operation.target.device == "cpu")
     return evaluate_sized(sized, tensors)
 
 

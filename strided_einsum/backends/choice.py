@@ -8,13 +8,16 @@ from math import prod
 from typing import Any
 
 from strided_einsum_kernels.loading import load
+from strided_einsum_kernels.native import Held, Object
 
 from ..ir.binding import Array, Binding, Prepared, Runner, Target
 from ..ir.dtypes import ITEM_BYTES
 from ..ir.graph import Graph
+from ..system import workspace
 from . import cpu
-from .array import Interpreter
+from .array.interpreter import Estimate, Interpreted, Interpreter
 from .casts import with_casts
+from .cpu.runner import CpuPrepared, CpuRunner
 
 #: One node that the library is predicted to finish in this time is not worth planning.
 _SMALL_SECONDS = 20e-6
@@ -26,6 +29,13 @@ _GRAM_SECONDS = 100e-6
 _SHORT_COPY, _SHORT_SUM = 1 << 20, 1 << 24
 #: More launches than so many nodes take are quicker as one graph of the driver's.
 _GENERAL_NODES = 12
+#: In this time a run cannot fill much memory.
+_BRIEF_SECONDS = 1e-3
+
+_CPU_PREPARED: Object = CpuPrepared
+_CPU_RUNNER: Object = CpuRunner
+_Interpreted: Object = Interpreted
+_borrow: Object = workspace.borrow
 
 
 def backend_name(device: str, dtype: str, engine: str) -> str:
@@ -40,27 +50,47 @@ def prepare(graph: Graph, target: Target, engine: str) -> Prepared:
     name = backend_name(target.device, graph.dtype, engine)
     if name == "array":
         return Interpreter(graph, target)
-    either = _Either(graph, target, name)
+    either = (_EitherOnCpu if name == "cpu" else _EitherOnGpu)(graph, target)
     if graph.semiring != "sum-product" and name == "cpu":
         return either.compiled
     few = _GENERAL_NODES if name == "gpu" else 1
     return either if engine == "auto" and len(graph.nodes) <= few else either.compiled
 
 
-class _Either:
-    """Leaves one small node to the library, and on a GPU a few to the general kernel."""
+def bind(prepared: Held[Prepared], binding: Held[Binding]) -> Held[Runner]:
+    """`prepared.bind(binding)`. In compiled code the CPU's kinds then need no interpreter."""
+    if type(prepared) is _CPU_PREPARED:
+        return CpuPrepared.bind(prepared, binding)  # type: ignore[arg-type]
+    if type(prepared) is _EITHER_ON_CPU:
+        return _EitherOnCpu.bind(prepared, binding)  # type: ignore[arg-type]
+    return prepared.bind(binding)
 
-    def __init__(self, graph: Graph, target: Target, name: str) -> None:
-        self._graph, self._target, self._name = graph, target, name
+
+def run(runner: Object, inputs: Object) -> Object:
+    """`runner(inputs)`, in the same way. A longer run may need memory to be freed for it."""
+    if type(runner) is _CPU_RUNNER and runner.predicted_seconds < _BRIEF_SECONDS:
+        outputs = CpuRunner.new_outputs(runner)
+        CpuRunner.fill(runner, inputs, outputs, _borrow(runner.workspace_bytes), 0)
+        return outputs
+    return runner(inputs)
+
+
+class _Either:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
 
     @cached_property
     def compiled(self) -> Prepared:
-        backend = cpu if self._name == "cpu" else load(f"{__package__}.gpu")
+        backend = cpu if self._target.device == "cpu" else load(f"{__package__}.gpu")
         return with_casts(self._graph, self._target, backend)
 
     @cached_property
     def _interpreter(self) -> Interpreter:
         return Interpreter(self._graph, self._target)
+
+
+class _EitherOnGpu(_Either):
+    """Leaves a short copy or sum to torch, and a few small nodes to the general kernel."""
 
     @cached_property
     def _general(self) -> Callable[[Binding], Runner | None] | None:
@@ -73,20 +103,31 @@ class _Either:
         return load(f"{__package__}.gpu").prepare_general(self._graph, self._target)  # type: ignore[no-any-return]
 
     def bind(self, binding: Binding) -> Runner:
-        if self._name == "gpu":
-            if len(self._graph.inputs) == 1 and _suits_torch(self._graph, binding):
-                return self._interpreter.bind(binding)
-            if self._general and (general := self._general(binding)):
-                return general
-        elif prod(binding[0]) < _SMALL_MULTIPLICATIONS:
-            if (runner := self._interpreter.bind(binding)).predicted_seconds < _SMALL_SECONDS:
-                return runner
-        compiled = self.compiled.bind(binding)
-        if self._name == "cpu" and compiled.predicted_seconds > _GRAM_SECONDS and self._gram:
-            shapes = [[binding.sizes[c] for c in x.labels] for x in self._graph.inputs]
-            if shapes[0] == shapes[1] and binding.input_strides[0] == binding.input_strides[1]:
-                return _MaybeGram(compiled, self._gram, binding)
-        return compiled
+        if len(self._graph.inputs) == 1 and _suits_torch(self._graph, binding):
+            return self._interpreter.bind(binding)
+        return self._general and self._general(binding) or self.compiled.bind(binding)
+
+
+class _EitherOnCpu(_Either):
+    """Leaves one small node to the library."""
+
+    def bind(self, binding: Held[Binding]) -> Held[Runner]:
+        sizes: Sequence[int] = binding[0]
+        if prod([min(float(n), _SMALL_MULTIPLICATIONS) for n in sizes]) < _SMALL_MULTIPLICATIONS:
+            estimate: Estimate = self._interpreter.estimates[0]
+            seconds, loops = estimate(sizes)
+            if seconds < _SMALL_SECONDS:
+                return _Interpreted(self._interpreter, binding, seconds, loops)  # type: ignore[no-any-return]
+        runner, strides = bind(self.compiled, binding), [[int(s) for s in x] for x in binding[1]]
+        if runner.predicted_seconds > _GRAM_SECONDS and strides[0] == strides[-1]:
+            return self._maybe_gram(runner, binding)
+        return runner
+
+    def _maybe_gram(self, runner: Runner, binding: Binding) -> Runner:
+        shapes = [[binding.sizes[c] for c in x.labels] for x in self._graph.inputs]
+        if self._gram and shapes[0] == shapes[1]:
+            return _MaybeGram(runner, self._gram, binding)
+        return runner
 
     @cached_property
     def _gram(self) -> Prepared | None:
@@ -97,6 +138,9 @@ class _Either:
         reads = tuple([read._replace(value=0) for read in graph.nodes[0].reads])
         nodes = (graph.nodes[0]._replace(reads=reads),)
         return with_casts(graph._replace(nodes=nodes), self._target, cpu)
+
+
+_EITHER_ON_CPU: Object = _EitherOnCpu
 
 
 class _MaybeGram:

@@ -31,7 +31,8 @@ _SEEN_CALLS = 1 << 16
 
 #: The front ends look calls up here directly. Each has keys of its own.
 CALLS = Bounded[Any](128 << 20)
-_FORMS = Bounded[tuple[Form, ...]](32 << 20)
+#: By the key of their `Request`.
+FORMS = Bounded[tuple[Form, ...]](32 << 20)
 #: The hashes of calls that came once. Where extents never repeat, keeping their plans would cost
 #: fresh memory at each call, which takes longer than planning does.
 _seen: set[int] = set()
@@ -46,7 +47,7 @@ class Request:
     `describe()` gives the device, the operands' kinds and the scaling, if the key is new.
     """
 
-    __slots__ = ("_describe", "_key", "_library", "_options", "_subscripts")
+    __slots__ = ("_describe", "_library", "_options", "_subscripts", "key")
 
     def __init__(
         self,
@@ -56,20 +57,20 @@ class Request:
         options: Mapping[str, Any],
         describe: Callable[[], tuple[str, Sequence[Kind], Scaling]],
     ) -> None:
-        self._key, self._library, self._subscripts = key, library, subscripts
+        self.key, self._library, self._subscripts = key, library, subscripts
         self._options, self._describe = options, describe
 
     def form(self, shapes: Sequence[Sequence[int]]) -> tuple[Form, tuple[int, ...]]:
         """The form for operands of these shapes, and each label's extent."""
-        known = _FORMS.get(self._key, ())
+        known = FORMS.get(self.key, ())
         for form in known:
-            if (sizes := form.sizes(shapes)) is not None:
+            if (sizes := form.axes.sizes(shapes)) is not None:
                 return form, sizes
         options = Options.of(**self._options) if self._options else _DEFAULTS
         network, (device, kinds, scaling) = parse(self._subscripts, shapes), self._describe()
         form = Form(self._library, device, network, kinds, options, scaling)
         weight = _OPERAND_BYTES * (len(shapes) + 4)
-        _FORMS.keep(self._key, (form, *known[: _BROADCAST_PATTERNS - 1]), weight)
+        FORMS.keep(self.key, (form, *known[: _BROADCAST_PATTERNS - 1]), weight)
         return form, network.sizes
 
     def call(
@@ -109,10 +110,10 @@ def _unexpanded(
     return cut, changes
 
 
-def keep(key: Hashable, call: Any, operands: int, device: str) -> None:
+def keep(key: Hashable, call: Any, operands: int, on_cpu: bool) -> None:
     """Keep `call` under `key` in `CALLS`, unless it is quick to plan and calls seldom recur."""
     global _trust
-    if operands <= _FEW_OPERANDS and device == "cpu":
+    if operands <= _FEW_OPERANDS and on_cpu:
         if (digest := hash(key)) in _seen:
             _trust = min(_trust + _TRUST_PER_REPEAT, _MOST_TRUST)
         elif _trust > 0:
@@ -128,7 +129,7 @@ def keep(key: Hashable, call: Any, operands: int, device: str) -> None:
 def clear() -> None:
     """Forget every plan."""
     CALLS.empty()
-    _FORMS.empty()
+    FORMS.empty()
     _seen.clear()
     forget_trees()
 

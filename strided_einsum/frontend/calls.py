@@ -81,12 +81,16 @@ class Call:
         return runner
 
     def run(self, operands: Sequence[Array]) -> Any:
-        result = self.runner(self._inputs(operands) if self._changes else operands)[0]
+        result = self(operands)[0]
         return result[()] if self.form.gives_scalar else result
 
-    def array(self, operands: Sequence[Array]) -> Array:
-        """As `run`, but never a NumPy scalar."""
-        return self.runner(self._inputs(operands) if self._changes else operands)[0]
+    def __call__(self, operands: Sequence[Array]) -> Any:
+        return self.runner(self._inputs(operands) if self._changes else operands)
+
+    @property
+    def job(self) -> Any:
+        """Like a `Runner`, this gives the result as its one output, which is no NumPy scalar."""
+        return self.runner if self.form.outline and not self._changes else self
 
     @property
     def table_bytes(self) -> int:
@@ -120,26 +124,26 @@ class View(Call):
     def _prepare(self) -> None:
         self.runner, self._blocks, self._view = None, (), self.form.viewer
 
-    def run(self, operands: Sequence[Array]) -> Any:
-        view = self._view(operands[0])
-        return view[()] if self.form.gives_scalar else view
+    def __call__(self, operands: Sequence[Array]) -> Any:
+        return (self._view(operands[0]),)
 
 
 class Stripped(Call):
     """A call with `strip_exponent`."""
 
-    def run(self, operands: Sequence[Array]) -> Any:
+    def __call__(self, operands: Sequence[Array]) -> Any:
         form, lib = self.form, self.form.library
         mantissa, exponent = self.runner(self._inputs(operands))[0].decimal(form.dtype)
         if form.work != form.name or self.result_strides not in (None, lib.strides(mantissa)):
             mantissa = self._copy(mantissa, form.dtype)
-        if form.gives_scalar:
-            return mantissa[()], exponent
-        return mantissa, exponent
+        return ((mantissa[()] if form.gives_scalar else mantissa, exponent),)
+
+    def run(self, operands: Sequence[Array]) -> Any:
+        return self(operands)[0]
 
 
 class Scaled(Call):
-    """`call(operands, out, alpha, beta)` gives `alpha * result + beta * out`."""
+    """`scaled(operands, out, alpha, beta)` gives `alpha * result + beta * out`."""
 
     def _prepare(self) -> None:
         form, out, (_, alpha, beta) = self.form, self.out, self.form.scaling
@@ -163,7 +167,7 @@ class Scaled(Call):
     def _unrounded(self) -> Runner:
         return self._bound(UNROUNDED, self._strides, None if self.out else self.result_strides)
 
-    def __call__(self, operands: Sequence[Array], out: Array, alpha: Any, beta: Any) -> Array:
+    def scaled(self, operands: Sequence[Array], out: Array, alpha: Any, beta: Any) -> Array:
         form, lib, inputs = self.form, self.form.library, self._inputs(operands)
         if self._direct and abs(beta) < _LARGEST_BETA:
             if out is None or not lib.overlaps(out, operands):

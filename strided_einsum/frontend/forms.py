@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from strided_einsum_kernels.cpu.host import host
+from strided_einsum_kernels.native import Object
 
 from ..arrays import Dtype, Kind, Library
 from ..ir.binding import Array, Target
@@ -23,7 +23,7 @@ from ..search.linear import Merges
 from ..search.paths import Finder
 from ..system.bounded import Bounded
 from .options import Options
-from .results import Layout, is_rearrangement, result_dtype
+from .results import Layout, is_rearrangement, layout_of, result_dtype
 
 #: How a graph hands its result over: in the result's dtype; unrounded, for its caller to scale
 #: and round; or times `alpha`, into an `out` that it adds to if there is a `beta`.
@@ -38,6 +38,43 @@ class Scaling(NamedTuple):
     out: Dtype | None = None
     alpha: Any = None
     beta: Any = None
+
+
+class Axes(NamedTuple):
+    """The labels of the operands' axes, one operand after the other, and how many labels differ."""
+
+    labels: Sequence[int]
+    count: int  # type: ignore[assignment]
+    #: Each broadcast axis's label, and the label that it is broadcast against.
+    broadcasts: Sequence[tuple[int, int]]
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
+        """Each label's extent, if operands of the right ranks with these shapes fit the labels."""
+        sizes = [-1] * self.count
+        for c, extent in zip(self.labels, [extent for shape in shapes for extent in shape]):
+            if sizes[c] >= 0 and sizes[c] != extent:
+                return None
+            sizes[c] = extent
+        for own, other in self.broadcasts:
+            if sizes[own] != 1 or sizes[other] == 1:
+                return None
+        return tuple(sizes)
+
+
+class Outline(NamedTuple):
+    """What compiled code reads of a form."""
+
+    axes: Axes
+    layout: Layout
+    threads: int
+    #: These give None for threads, and for an `operation_key`, that the form has not met.
+    finder: Object
+    operation: Object
+
+
+def operation_key(tree: Object, sizes: Sequence[int], operands: int, delivery: int) -> Object:
+    """No intermediate keeps a label of extent 1, so a graph depends on which those are."""
+    return tree, tuple([c for c, size in enumerate(sizes) if size == 1 and operands > 2]), delivery
 
 
 class Form:
@@ -73,7 +110,7 @@ class Form:
         #: Whether the result is a view of the operand, if `order` allows.
         self.may_view = moves and out is None and not conj
         self.may_view &= options.dtype is None or dtypes[0] == self.dtype
-        self.layout = Layout(network, options.order)
+        self.layout = layout_of(network, options.order)
         #: Whether a full contraction gives a NumPy scalar.
         self.gives_scalar = library.NAME == "numpy" and not network.output
 
@@ -90,14 +127,16 @@ class Form:
         self.lazy = [i for i, x in enumerate(kinds) if x.conjugated and i not in self.copied]
         self._conjugated = conj.symmetric_difference(self.lazy)
 
-        labels = list(chain.from_iterable(network.inputs))
-        first = dict(zip(labels[::-1], range(len(labels) - 1, -1, -1)))
-        self._pick = _getter([first[c] for c in range(len(network.sizes))])
-        self._spread = _getter(labels)
-        #: Each broadcast axis's label, and the label that it is broadcast against.
-        self._broadcasts = network.broadcasts()
+        labels = tuple(chain.from_iterable(network.inputs))
+        self.axes = Axes(labels, len(network.sizes), tuple(network.broadcasts()))
         self._finders: dict[int, Finder] = {}
         self._operations = Bounded[Operation](max(_NODES, 2 * len(kinds)))
+        #: None if a call is more than a graph that is run on the operands as they are.
+        self.outline: Outline | None = None
+        is_plain = out is alpha is beta is None and not options.strip_exponent
+        if is_plain and not (self.copied or self.lazy or self.may_view):
+            getters = self._finders.get, self._operations.get
+            self.outline = Outline(self.axes, self.layout, options.threads or 0, *getters)
 
     def _check(self) -> None:
         options, (out, alpha, beta), count = self.options, self.scaling, len(self.kinds)
@@ -128,17 +167,6 @@ class Form:
                 message = f"strip_exponent cannot scale {self.name}: pass a dtype such as 'float64'"
                 raise TypeError(message)
 
-    def sizes(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
-        """Each label's extent, if operands of the form's ranks with these shapes have the form."""
-        extents = (*shapes[0], *shapes[1]) if len(shapes) == 2 else (*chain.from_iterable(shapes),)
-        sizes = self._pick(extents)
-        if self._spread(sizes) != extents:
-            return None
-        for own, other in self._broadcasts:
-            if sizes[own] != 1 or sizes[other] == 1:
-                return None
-        return sizes
-
     def check_out(self, shape: tuple[int, ...], sizes: Sequence[int]) -> None:
         if shape != (wanted := tuple([sizes[c] for c in self.network.output])):
             raise ValueError(f"out has shape {shape}, not the result's {wanted}")
@@ -154,11 +182,9 @@ class Form:
         self, tree: tuple[Merges, Blocks], sizes: Sequence[int], delivery: int = ROUNDED
     ) -> Operation:
         """The graph along `tree`. It takes the operands, and when `SCALED` then any `alpha`."""
-        units: Hashable = ()
-        if len(self.kinds) > 2 and 1 in sizes:
-            units = frozenset([c for c, size in enumerate(sizes) if size == 1])
-        if (operation := self._operations.get(key := (tree, units, delivery))) is None:
-            graph = self._graph(tree[0], units, delivery)
+        key = operation_key(tree, sizes, len(self.kinds), delivery)
+        if (operation := self._operations.get(key)) is None:
+            graph = self._graph(tree[0], {*key[1]}, delivery)
             operation = Operation(
                 graph, self._target, self.options, tree[1], self.options.checkpoint
             )
@@ -202,10 +228,3 @@ def _suits_torch(form: Form) -> bool:
         return True
     is_product = kept >= left ^ right and not (left <= right or right <= left or left <= kept)
     return is_product and form.name == "bfloat16" and "+avx512bf16" in host().features
-
-
-def _getter(positions: Sequence[int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
-    """As `itemgetter`, but it always gives a tuple."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return lambda items: tuple([items[i] for i in positions])

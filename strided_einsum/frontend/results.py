@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..arrays import Dtype, Library
 from ..ir.axes import c_strides
@@ -57,7 +57,7 @@ def result_dtype(
     return dtype
 
 
-class Layout:
+class Layout(NamedTuple):
     """`layout(sizes, strides)` gives the strides of a new result, or None if any dense ones do.
 
     With `order="K"` a result is in C order, unless neither NumPy's nor torch's would be. Theirs
@@ -65,47 +65,52 @@ class Layout:
     round, as `acd` holds `c` and `a` in `"acd,db->cba"`. A matmul's can be in spite of that.
     """
 
-    def __init__(self, network: Network, order: str) -> None:
-        self._terms, self._output, self._order = network.inputs, network.output, order
-        #: For some pairs of the output's labels, every operand that has both, and their axes there.
-        self._pairs: list[list[tuple[int, int, int]]] = []
-        terms, output = network.inputs, network.output
-        if order != "K" or len(terms) > 2 or any([len({*term}) < len(term) for term in terms]):
-            return
-        holders = {c: [i for i, term in enumerate(terms) if c in term] for c in output}
-        if all([c in holders for term in terms for c in term]):
-            pairs = list(pairwise(output))
-        elif len(terms) == 1 or not holders.keys() >= {*terms[0]} ^ {*terms[1]}:
-            return  # torch sums such a label first, into C order
-        elif not _is_in_matmul_order(list(holders.values())):
-            runs = [pairwise([c for c in output if i in holders[c]]) for i in range(2)]
-            pairs = [
-                (c, d) for i in range(2) for c, d in runs[i] if holders[c] == holders[d] == [i]
-            ]
-        else:
-            return
-        for c, d in pairs:
-            if both := [i for i in holders[c] if i in holders[d]]:
-                self._pairs.append([(i, terms[i].index(c), terms[i].index(d)) for i in both])
+    output: Sequence[int]
+    #: For some pairs of the output's labels, every operand that has both, and their axes there.
+    pairs: Sequence[Sequence[tuple[int, int, int]]]
+    #: The result is in Fortran order if these terms' operands all are; never, if this is None.
+    deciding: Sequence[Sequence[int]] | None
 
     def __call__(self, sizes: Sequence[int], strides: Sequence[Strides]) -> Strides | None:
-        shape = [sizes[c] for c in self._output]
-        if self._pairs and 1 not in shape:
-            for axes in self._pairs:
+        shape = [sizes[c] for c in self.output]
+        if self.pairs and 1 not in shape:
+            for axes in self.pairs:
                 if all([0 < abs(strides[i][a]) < abs(strides[i][b]) for i, a, b in axes]):
                     return None
-        if self._order == "F" or (self._order == "A" and self._are_fortran(sizes, strides)):
-            return c_strides(shape[::-1])[::-1]
-        return c_strides(shape)
+        if self.deciding is None:
+            return c_strides(shape)
+        for term, own in zip(self.deciding, strides):
+            extents = [sizes[c] for c in term]
+            for n, a, b in zip(extents, own, c_strides(extents[::-1])[::-1]):
+                if n != 1 and a != b:
+                    return c_strides(shape)
+        return c_strides(shape[::-1])[::-1]
 
-    def _are_fortran(self, sizes: Sequence[int], strides: Sequence[Strides]) -> bool:
-        for term, own in zip(self._terms, strides):
-            shape = [sizes[c] for c in term]
-            if any(
-                [n != 1 and a != b for n, a, b in zip(shape, own, c_strides(shape[::-1])[::-1])]
-            ):
-                return False
-        return True
+
+def layout_of(network: Network, order: str) -> Layout:
+    terms, output = network.inputs, network.output
+    pairs = _telling_pairs(terms, output) if order == "K" else ()
+    return Layout(output, pairs, () if order == "F" else terms if order == "A" else None)
+
+
+def _telling_pairs(terms: Sequence[Sequence[int]], output: Sequence[int]) -> Any:
+    if len(terms) > 2 or any([len({*term}) < len(term) for term in terms]):
+        return ()
+    holders = {c: [i for i, term in enumerate(terms) if c in term] for c in output}
+    if all([c in holders for term in terms for c in term]):
+        pairs = list(pairwise(output))
+    elif len(terms) == 1 or not holders.keys() >= {*terms[0]} ^ {*terms[1]}:
+        return ()  # torch sums such a label first, into C order
+    elif not _is_in_matmul_order(list(holders.values())):
+        runs = [pairwise([c for c in output if i in holders[c]]) for i in range(2)]
+        pairs = [(c, d) for i in range(2) for c, d in runs[i] if holders[c] == holders[d] == [i]]
+    else:
+        return ()
+    places = [
+        tuple([(i, terms[i].index(c), terms[i].index(d)) for i in holders[c] if i in holders[d]])
+        for c, d in pairs
+    ]
+    return tuple(filter(None, places))
 
 
 def _is_in_matmul_order(holders: Sequence[list[int]]) -> bool:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
+from strided_einsum_kernels.native import Held
 from strided_einsum_kernels.semirings import zero
 
 from ..arrays import library
+from ..backends import choice
 from ..backends.array import Interpreter
 from ..ir.axes import c_strides
 from ..ir.binding import Array, Binding, Prepared, Runner, StepReport, Target
@@ -92,17 +94,28 @@ class Operation:
         checkpoint = self._checkpoint if graph is self.graph else None
         return Operation(graph, self.target, self.options, blocks, checkpoint)
 
-    def bind(self, binding: Binding) -> Runner:
-        return self.fit(binding)[1]
+    def bind(self, binding: Held[Binding]) -> Held[Runner]:
+        """This compiles."""
+        sizes: Sequence[int] = binding[0]
+        if 0 in sizes:
+            return self.fit(binding)[1]
+        runner = choice.bind(self._prepared, binding)
+        if self._limit is None:
+            seconds: float = runner.predicted_seconds
+            if seconds < _SHORT_SECONDS:
+                return runner
+            if seconds <= _LONG_SECONDS and runner.workspace_bytes <= SURELY_FREE_BYTES:
+                return runner
+        return self.fit(binding, runner)[1]
 
-    def fit(self, binding: Binding) -> tuple[Blocks, Runner]:
+    def fit(self, binding: Binding, runner: Runner | None = None) -> tuple[Blocks, Runner]:
         """A runner, and its blocks. They are cut further if it would need too much memory.
 
         The search for a tree can only estimate what a backend takes, and knows no backward pass.
         """
         if 0 in binding[0]:
             return (), _Zeros(self.graph, self.engine, binding)
-        blocks, runner = self.blocks, self._prepared.bind(binding)
+        blocks, runner = self.blocks, runner or self._prepared.bind(binding)
         if self._limit is None and runner.predicted_seconds < _SHORT_SECONDS:
             return blocks, runner
         limit = self._room(runner.workspace_bytes, binding)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from strided_einsum_kernels.loading import load
-from strided_einsum_kernels.native import compiled
+from strided_einsum_kernels.native import Object, compiled
 
 from ..ir.dtypes import ITEM_BYTES
 from ..ir.network import Network
@@ -51,6 +51,7 @@ class Finder:
         self, network: Network, options: PathOptions, dtype: str, device: str, threads: int
     ) -> None:
         self._network, self._setting = network, (options, dtype, device, threads)
+        self._inputs, self._output = network.inputs, network.output
         count, optimize = len(network.inputs), options.optimize
         self._only = _ONLY_MERGES[count - 1] if count <= 2 and options.is_free else None
         self._wishes: Wishes | None = None
@@ -71,14 +72,21 @@ class Finder:
                 self._most_cost = worth * rates.multiplications_per_second
                 self._most_cost *= options.minimize == "time"  # the others are always annealed
 
-    def __call__(self, sizes: tuple[int, ...]) -> tuple[Merges, Blocks]:
-        network = self._network
-        if self._only is not None and math.prod(sizes) < _SURELY_QUICK:
-            return self._only, ()
-        if self._wishes:
-            merges, cost, written = self._first(network.inputs, network.output, sizes, self._wishes)
+    def quick(self, sizes: Object) -> Object:
+        """The merges if they need no search and no slices, and else None. This compiles."""
+        if self._only is not None:
+            is_quick = math.prod([float(n) for n in sizes]) < _SURELY_QUICK
+            return self._only if is_quick else None
+        if self._wishes is not None:
+            merges, cost, written = self._first(self._inputs, self._output, sizes, self._wishes)
             if cost < self._most_cost and written < self._most_written:
-                return merges, ()  # type: ignore[return-value]
+                return merges
+        return None
+
+    def __call__(self, sizes: tuple[int, ...]) -> tuple[Merges, Blocks]:
+        if (merges := self.quick(sizes)) is not None:
+            return merges, ()
+        network = self._network
         key = network.inputs, network.output, sizes, self._setting
         if (found := _TREES.get(key)) is None:
             tree = find_tree(replace(network, sizes=sizes), *self._setting)

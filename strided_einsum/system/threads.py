@@ -16,7 +16,7 @@ from strided_einsum_kernels.cpu.platform import usable_cores
 from . import cgroups
 
 #: The affinity and the environment announce no change, so they are read again this often.
-_FRESH_SECONDS = 0.01
+_FRESH_SECONDS = 0.1
 
 _expires = 0.0
 _cores = _array_limit = _tensor_limit = 1

@@ -38,7 +38,7 @@ def test_slices_and_limits_hold_at_other_extents(rng, options, slices):
     operands, p = make(rng, "np", [(5, 90), (90, 7), (7, 8)]), se.plan(EQ, *SHAPES, **options)
     se.release_memory()
     agree(p(*operands), *expect(EQ, operands))
-    assert [call.tree.slices >= slices for call in cache.CALLS.values()] == [True]
+    assert [loop._windows.count >= slices for loop in cache.CALLS.values()] == [True]
 
 
 def test_a_given_tree_takes_more_slices_and_other_extents():

@@ -96,7 +96,7 @@ def load_module(name: str, identity: str, make_ir: Callable[[], str]) -> int:
 
     `identity` must change whenever the IR would.
     """
-    path = cache_folder() / f"{name}-{_key(identity)}.o"
+    path = _path(name, identity)
     with compiler:
         if (code := _read(path)) is None:
             with uninterrupted():
@@ -110,6 +110,20 @@ def load_module(name: str, identity: str, make_ir: Callable[[], str]) -> int:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
         return int(engine.get_function_address(name))
+
+
+def is_cached(name: str, identity: str) -> bool:
+    return os.path.exists(_path(name, identity))
+
+
+def _path(name: str, identity: str) -> Path:
+    return cache_folder() / f"{name}-{_key(identity)}.o"
+
+
+def address_of(symbol: str) -> int:
+    """Where a global of a loaded module is."""
+    with compiler:
+        return int(_engine()[1].get_global_value_address(symbol))
 
 
 @cache

@@ -2,8 +2,8 @@
 
 Planning a step takes hundreds of microseconds in the interpreter, and a few when compiled.
 `compiled(f)` equals `f`: whenever the machine code meets what it does not handle, such as an
-overflow, an index out of range or a `raise`, it gives up and the interpreter runs `f`. So `f` may
-have no side effects. Numba would need a minute for the planner, and a runtime for its lists.
+overflow, an index out of range or a `raise`, it gives up and the interpreter runs `f`. So `f` must
+be safe to start again. Numba would need a minute for the planner, and a runtime for its lists.
 
 | The code may use | With |
 |---|---|
@@ -12,6 +12,7 @@ have no side effects. Numba would need a minute for the planner, and a runtime f
 | Dictionaries with `int` keys | Indices, `in`, `get`, `items`, `values`, comprehensions |
 | Classes, named tuples, dataclasses | Fields, methods, properties; `None` in place of one |
 | Functions and lambdas | As arguments too. A closure holds its variables' values when it is made |
+| Python objects, as `Held` | Attributes, items, calls, `is`, `type`, loops; not within `scoped()` |
 | Statements | `if`, `for`, `while`, `return`, `raise`, assignments, `with scoped()` |
 
 A name keeps the type of its first value, and a list may not change length inside a loop over it.
@@ -20,29 +21,72 @@ The arguments' annotations say how to read them. Lists and named tuples come bac
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
-from .markers import Borrowed, Words, lasting, repeat, scoped
+from .cpython import API
+from .markers import (
+    Borrowed,
+    Held,
+    Object,
+    Words,
+    dtype_of,
+    lasting,
+    repeat,
+    scoped,
+    shape_of,
+    strides_of,
+)
 
-__all__ = ["Borrowed", "Words", "compiled", "lasting", "repeat", "scoped"]
+__all__ = [
+    "Borrowed", "Held", "Object", "Tiered", "Words", "compiled", "dtype_of", "lasting", "repeat",
+    "scoped", "shape_of", "strides_of",
+]  # fmt: skip
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-#: The part of the interpreter's C API that reads arguments and writes results.
-_API = """PyObject_Size PySequence_GetItem PyLong_AsLongLong PyFloat_AsDouble PyLong_FromLongLong
-PyFloat_FromDouble PyTuple_New PyTuple_SetItem PyBytes_FromStringAndSize PyDict_GetItem Py_IncRef
-Py_DecRef PyErr_Occurred PyErr_Clear PyObject_CallObject PyObject_Hash PyObject_Type
-PyType_GetFlags PyTuple_Size PyTuple_GetItem""".split()
+#: The calls of a `Tiered` function that repay loading it, and that repay compiling it.
+_FEW_CALLS, _MANY_CALLS = 4, 10_000
 
 
 def compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """`function` as machine code, for positional arguments. It is loaded or compiled now."""
     return _compiled(function)  # type: ignore[no-any-return]
+
+
+class Tiered:
+    """`run` is `function`, which is interpreted until machine code is worth its wait.
+
+    That is from its second call on if other code has been compiled, or this has been before.
+    """
+
+    __slots__ = ("_calls", "_function", "run")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._calls = function, 0
+        self.run: Callable[..., Any] = self._counted
+
+    def _counted(self, *arguments: Any) -> Any:
+        self._calls = calls = self._calls + 1
+        is_cheap = calls > 1 and _compiled.cache_info().currsize
+        if is_cheap or calls > _MANY_CALLS or (calls == _FEW_CALLS and self._is_on_disk()):
+            self.run = compiled(self._function)
+        return self._function(*arguments)
+
+    def _is_on_disk(self) -> bool:
+        from ..cpu import jit
+
+        return jit.is_cached(_name(self._function), _identity(self._function))
+
+
+def _name(function: Any) -> str:
+    return f"native_{function.__module__}_{function.__name__}".replace(".", "_")
 
 
 @cache
@@ -54,25 +98,45 @@ def _compiled(function: Any) -> Any:
 
         return module_ir(function, name)
 
-    jit.link_python(*_API)
-    name = f"native_{function.__module__}_{function.__name__}".replace(".", "_")
-    return jit.python_function(
-        jit.load_module(name, _identity(function), make_ir), (function, None)
-    )
+    jit.link_python(*API)
+    name = _name(function)
+    address = jit.load_module(name, _identity(function), make_ir)
+    held = map(_held, ctypes.string_at(jit.address_of(f"{name}_held")).decode().split())
+    return jit.python_function(address, (function, *held))
+
+
+def _held(text: str) -> Any:
+    module, _, name = text.rpartition(":")
+    return getattr(sys.modules[module], name) if module else sys.intern(name)
 
 
 def _identity(function: Any) -> str:
     """Changes with this package, and with the modules and constants that `function` can reach."""
-    package, digest = function.__module__.partition(".")[0], sha256(sys.version.encode())
-    files, names = sorted(Path(__file__).parent.glob("*.py")), [function.__module__]
+    package, digest = function.__module__.partition(".")[0], sha256(_own_digest())
+    names = [function.__module__]
     for name in names:
-        files.append(Path(sys.modules[name].__file__ or ""))
-        for value in vars(sys.modules[name]).values():
-            if type(value) in (int, float):
-                digest.update(repr(value).encode())
-            elif isinstance(value, type | type(function) | type(sys)):
-                home = value.__name__ if type(value) is type(sys) else value.__module__
-                if home.startswith(package) and home not in names:
-                    names.append(home)
-    digest.update(b"".join([file.read_bytes() for file in files]))
+        own, homes = _contents(name)
+        digest.update(own)
+        names += [home for home in homes if home.startswith(package) and home not in names]
     return digest.hexdigest()
+
+
+@cache
+def _own_digest() -> bytes:
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    return sha256(b"".join([sys.version.encode(), *sources])).digest()
+
+
+@cache
+def _contents(name: str) -> tuple[bytes, dict[str, None]]:
+    """A digest of a module and its constants, and where its functions and classes come from."""
+    module, homes = sys.modules[name], dict[str, None]()
+    digest = sha256(Path(module.__file__ or "").read_bytes())
+    for key, value in list(vars(module).items()):
+        if type(value) in (int, float) and key.isupper():
+            digest.update(repr(value).encode())
+        elif isinstance(value, type | FunctionType):
+            homes[value.__module__] = None
+        elif type(value) is ModuleType:
+            homes[value.__name__] = None
+    return digest.digest(), homes

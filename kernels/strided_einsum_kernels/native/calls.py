@@ -10,19 +10,21 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from . import markers, prelude
+from . import cpython, markers, prelude
 from .emitter import integer
-from .expressions import Expressions
+from .objects import Objects
 from .operators import as_word, as_words
 from .types import (
     FLOAT,
     INT,
     NONE,
+    OBJECT,
     Type,
     UnsupportedError,
     Value,
     annotated,
     defaults_of,
+    list_of,
     record_of,
     source_of,
     words_of,
@@ -41,10 +43,16 @@ _REDUCTIONS = {
     any: (ast.BitOr, 0),
     all: (ast.BitAnd, 1),
 }
+_OF_OBJECTS = {
+    type: (cpython.type_of, OBJECT),
+    markers.shape_of: (cpython.shape_of, list_of(INT)),
+    markers.strides_of: (cpython.strides_of, list_of(INT)),
+    markers.dtype_of: (cpython.dtype_of, OBJECT),
+}
 _MAKE_LISTS = (list, tuple, range, zip, enumerate, reversed)
 
 
-class Calls(Expressions):
+class Calls(Objects):
     def call_value(
         self, function: Value, arguments: Sequence[Value], keywords: dict[str, Value]
     ) -> Value:
@@ -64,6 +72,10 @@ class Calls(Expressions):
             callee = self.member(owner, node.func.attr)
         else:
             callee = self.evaluate(node.func)
+        if callee.type.kind == "object" and not node.keywords:
+            return self.call_object(callee, node.args)
+        if callee.type.kind == "record":
+            callee = self.member(callee, "__call__")
         thing = callee.type.origin
         if thing in _MAKE_LISTS:
             return self.collected(node.args[0] if thing in (list, tuple) else node)
@@ -100,6 +112,11 @@ class Calls(Expressions):
         if thing is sorted and keywords.keys() <= {"key"}:
             key = key or self.constant(prelude.itself)
             return self.call_function(prelude.in_order, self.keys(first), key)
+        if thing in _OF_OBJECTS:
+            read, result = _OF_OBJECTS[thing]
+            return Value(self.call_function(read, as_word(first)).word, result)
+        if thing is int and first.type.kind == "object":
+            return Value(self.coerce(first, INT), INT)
         if thing is len:
             return Value(self.length(self.keys(first)), INT)
         if thing is abs:
@@ -119,12 +136,10 @@ class Calls(Expressions):
         if thing is markers.Words:
             return Value(self.coerce(first, as_words(first).type), Type("Words"))
         if typing.get_origin(thing) in (list, dict) and not values:
-            type: Any = annotated(thing, self.names)
-            return (
-                self.new_list([], type)
-                if type.kind == "list"
-                else Value(self._dict(None).word, type)
-            )
+            kind: Any = annotated(thing, self.names)
+            if kind.kind == "list":
+                return self.new_list([], kind)
+            return Value(self._dict(None).word, kind)
         if inspect.isclass(thing):
             return self._construct(thing, values, keywords)
         return self._intrinsic(thing, values)
@@ -164,7 +179,7 @@ class Calls(Expressions):
                 zeros = self.external("llvm.ctlz.i64", "i64", f"i64 {size}", "i1 false")
                 return Value(self.emit(f"sub i64 64, {zeros}"), INT)
             case "Borrowed", "get":
-                return self.call_function(prelude.borrowed_get, as_word(owner), *values)
+                return self.call_function(cpython.borrowed_get, as_word(owner), *values)
             case "dict", "get":
                 position, missing = self.position(owner, values[0]), self.new_block()
                 self.branch(self.emit(f"icmp sge i64 {position}, 0"), self.new_block(), missing)

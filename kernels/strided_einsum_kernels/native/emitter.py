@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import prelude
-from .types import FLOAT, INT, NONE, Type, UnsupportedError, Value, unify
+from .types import FLOAT, INT, NONE, OBJECT, Type, UnsupportedError, Value, unify
 
 RESULT = "{i64, i1}"
 
@@ -189,6 +189,8 @@ def real(number: float) -> Value:
 def common_type(values: Sequence[Value]) -> Type:
     if {value.type.kind for value in values} == {"int", "float"}:
         return FLOAT
+    if any([value.type.kind == "object" for value in values]):
+        return OBJECT
     type = NONE
     for value in values:
         type = unify(type, value.type)

@@ -244,8 +244,10 @@ class Expressions(Operators):
         return self.field(owner, name)
 
     def _subscript(self, node: ast.Subscript) -> Value:
-        container, index = self.evaluate(node.value), node.slice
-        type = container.type
+        return self.indexed(self.evaluate(node.value), node)
+
+    def indexed(self, container: Value, node: ast.Subscript) -> Value:
+        type, index = container.type, node.slice
         if type.kind == "static":  # as in `list[int]()`
             return static(eval(ast.unparse(node), self.names))
         if type.kind == "record":

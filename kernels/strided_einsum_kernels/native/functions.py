@@ -18,6 +18,7 @@ class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, None] = {}
         self.texts: list[str] = []
+        self.held: list[str] = []
         self._functions: dict[Any, tuple[str, Type]] = {}
 
     def function(self, callee: Type, types: dict[str, Type]) -> tuple[str, Type]:
@@ -43,7 +44,7 @@ class Body(Calls):
 
     def __init__(self, module: Module, source: Source) -> None:
         super().__init__(module.declarations, source.names)
-        self._module, self._node = module, source.node
+        self._module, self._node, self.held = module, source.node, module.held
         returns = getattr(source.node, "returns", None)
         self.result = returns and annotated(returns, source.names)
         #: For each enclosing loop, where to continue and where to break to.

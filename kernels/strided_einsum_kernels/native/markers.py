@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from array import array
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from operator import attrgetter
+from typing import Annotated, Any, TypeVar
 
 _Number = TypeVar("_Number", int, float)
+_Kind = TypeVar("_Kind")
+
+#: What stays a Python object in compiled code. So does a global that is annotated as `Object`.
+Held = Annotated[_Kind, "held"]
+Object = Held[Any]
+#: Of a NumPy array. Compiled code reads them in place, and makes no tuple.
+shape_of, strides_of, dtype_of = map(attrgetter, ("shape", "strides", "dtype"))
 
 
 class Borrowed(dict[int, int]):

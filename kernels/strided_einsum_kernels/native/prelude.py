@@ -10,13 +10,12 @@ from __future__ import annotations
 from typing import Any
 
 LENGTH, ITEMS, CAPACITY, LASTING, LIST_WORDS = range(5)
-#: The words of a call's context. Blocks from `malloc` are linked through their first words.
-TOP, END, BLOCKS, LASTING_BLOCKS, PYTHON_NONE, CONTEXT_WORDS = range(6)
+#: The words of a call's context. Blocks from `malloc` are linked through their first words. Then
+#: come the objects that the code was loaded with, those that it owns, and whether one has raised.
+TOP, END, BLOCKS, LASTING_BLOCKS, HELD, OWNED, RAISED, CONTEXT_WORDS = range(8)
 _BLOCK_BYTES = 1 << 16
 #: What a lasting list grows by at least.
 _LASTING_WORDS = 1 << 12
-#: `Py_TPFLAGS_TUPLE_SUBCLASS`.
-_TUPLE_FLAG = 1 << 26
 #: Dictionaries up to this size are searched from the start, and larger ones through a hash table.
 _FEW_KEYS = 24
 
@@ -306,43 +305,6 @@ class Table:
         while self.slots[slot] and self.keys[self.slots[slot] - 1] != key:
             slot = slot + 1 & self.mask
         return slot
-
-
-def borrowed_get(dictionary: int, key: int, default: int) -> int:
-    boxed = checked(c_call("PyLong_FromLongLong", key))
-    found = c_call("PyDict_GetItem", dictionary, boxed)
-    c_call("Py_DecRef", boxed)
-    return c_call("PyLong_AsLongLong", found) if found else default  # type: ignore[no-any-return]
-
-
-def checked(address: int) -> int:
-    if not address:
-        raise MemoryError
-    return address
-
-
-def read_items(sequence: int) -> list[int]:
-    """The objects in a tuple or a list, which keeps them alive."""
-    kind = c_call("PyObject_Type", sequence)
-    is_tuple = c_call("PyType_GetFlags", kind) & _TUPLE_FLAG
-    c_call("Py_DecRef", kind)
-    if is_tuple:  # a named tuple's items would otherwise each take a look-up of `__getitem__`
-        count = c_call("PyTuple_Size", sequence)
-        return [c_call("PyTuple_GetItem", sequence, i) for i in range(count)]
-    length = c_call("PyObject_Size", sequence)
-    if length < 0:
-        raise TypeError
-    items = [checked(c_call("PySequence_GetItem", sequence, i)) for i in range(length)]
-    for item in items:
-        c_call("Py_DecRef", item)
-    return items
-
-
-def write_items(objects: list[int]) -> int:
-    result = checked(c_call("PyTuple_New", len(objects)))
-    for i, item in enumerate(objects):
-        c_call("PyTuple_SetItem", result, i, checked(item))
-    return result
 
 
 #: These are written out wherever they are called.

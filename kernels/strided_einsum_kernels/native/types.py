@@ -46,7 +46,7 @@ class Type:
         return getattr(self.origin, "__name__", self.kind) + (f"[{self.item}]" if self.item else "")
 
 
-INT, FLOAT, NONE = Type("int"), Type("float"), Type("none")
+INT, FLOAT, NONE, OBJECT = Type("int"), Type("float"), Type("none"), Type("object")
 
 
 class Value(NamedTuple):
@@ -106,6 +106,8 @@ def annotated(annotation: Any, names: dict[str, Any]) -> Type | None:
     if isinstance(annotation, str):
         annotation = eval(annotation, names)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return OBJECT
     parts = [annotated(x, names) for x in arguments if x not in (..., NoneType)]
     if annotation in (int, bool, float):
         return FLOAT if annotation is float else INT

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ...ir.axes import c_strides
 from ...ir.binding import Array, Binding, StepReport, Strides, Target
 from ...ir.dtypes import ITEM_BYTES
 from ...ir.graph import Graph, Node
-from ...model.cpu import library_rates
+from ...model.cpu import LibraryRates, library_rates
 from .spelling import Function, Sizes, kernel_of, roles, spelled
 
 #: Up to this many multiplications, `numpy.einsum`'s plain loops beat reshapes and a matmul.
@@ -33,7 +33,10 @@ class Interpreter:
             x.dtype == graph.dtype and _is_new(graph.nodes[x.value - len(graph.inputs)])
             for x in graph.outputs
         ]
-        self._estimate = _Estimate(graph.nodes[0], self) if len(graph.nodes) == 1 else None
+
+    @cached_property
+    def estimates(self) -> list[Estimate]:
+        return [_estimate(node, self.graph.dtype, self.library.NAME) for node in self.graph.nodes]
 
     @cached_property
     def values(self) -> Function:
@@ -54,10 +57,8 @@ class Interpreter:
         ]
 
     def bind(self, binding: Binding) -> Interpreted:
-        if self._estimate:
-            return Interpreted(self, binding, *self._estimate(binding.sizes))
-        seconds = [_Estimate(node, self)(binding.sizes)[0] for node in self.graph.nodes]
-        return Interpreted(self, binding, sum(seconds), False)
+        seconds, loops = zip(*[estimate(binding.sizes) for estimate in self.estimates])
+        return Interpreted(self, binding, sum(seconds), loops == (True,))
 
 
 def _is_new(node: Node) -> bool:
@@ -65,39 +66,43 @@ def _is_new(node: Node) -> bool:
     return kernel_of(node) != "copy" and held.issuperset(node.labels)
 
 
-class _Estimate:
+class Estimate(NamedTuple):
     """`estimate(sizes)` is the seconds that a node takes, and whether plain loops are the way."""
 
-    def __init__(self, node: Node, interpreter: Interpreter) -> None:
-        graph, name = interpreter.graph, interpreter.library.NAME
-        batch, m, n, k = groups = roles(node)
-        labels = {c for read in node.reads for c in read.labels}
-        self._groups = *groups, labels.difference(*groups)
-        self._rates, self._loops = library_rates(graph.dtype, name), len(labels)
-        self._may_loop = name == "numpy" and graph.dtype != "object" and len(labels) <= _LOOP_LABELS
-        self._may_loop &= kernel_of(node) != "copy" and not any([x.conjugated for x in node.reads])
-        # A matmul takes its operands as they are if each role's labels lie together.
-        left, right = [list(read.labels) for read in (node.reads[0], node.reads[-1])]
-        self._copies = not (
-            left in (batch + m + k, batch + k + m)
-            and right in (batch + k + n, batch + n + k)
-            and list(node.labels) in (batch + m + n, batch + n + m)
-        )
-        self._is_plain = not self._copies and len(m) == len(n) == len(k) == 1
+    #: The labels of each role, and then those that one read has alone.
+    groups: Sequence[Sequence[int]]
+    rates: LibraryRates
+    may_loop: bool
+    #: Whether a matmul cannot take the operands as they are.
+    copies: bool
 
     def __call__(self, sizes: Sequence[int]) -> tuple[float, bool]:
-        at, (call, multiplication, element, loop, matmul, looped) = sizes.__getitem__, self._rates
-        of_batch, of_m, of_n, of_k, of_alone = self._groups
-        batch, alone = prod(map(at, of_batch)), prod(map(at, of_alone))
-        m, n, k = prod(map(at, of_m)), prod(map(at, of_n)), prod(map(at, of_k))
+        call, multiplication, element, loop, matmul, looped = self.rates
+        batch, m, n, k, alone = [prod([sizes[c] for c in group]) for group in self.groups]
         points, elements = batch * m * n * k * alone, batch * (k * (m + n) * alone + m * n)
-        loop /= max(min(sizes) if sizes else 2, 2)  # a loop starts for as few elements as that
+        loop /= max(min(sizes, default=2), 2)  # a loop starts for as few elements as that
         # Plain loops suit a node that visits no element twice, or a tiny one.
-        if self._may_loop and (points <= max(_LOOP_MULTIPLICATIONS, elements)):
-            if not self._is_plain:
-                return call + points * (looped + loop * max(1, self._loops / 2)), True
-        copies = elements * (element + loop / 2 * self._copies)
+        if self.may_loop and points <= max(_LOOP_MULTIPLICATIONS, elements):
+            loops = sum([len(group) for group in self.groups])
+            return call + points * (looped + loop * max(1, loops / 2)), True
+        copies = elements * (element + loop / 2 * self.copies)
         return call + copies + points * multiplication + batch * matmul * (k > 1), False
+
+
+def _estimate(node: Node, dtype: str, library: str) -> Estimate:
+    batch, m, n, k = groups = roles(node)
+    labels = {c for read in node.reads for c in read.labels}
+    left, right = [list(read.labels) for read in (node.reads[0], node.reads[-1])]
+    copies = not (
+        left in (batch + m + k, batch + k + m)
+        and right in (batch + k + n, batch + n + k)
+        and list(node.labels) in (batch + m + n, batch + n + m)
+    )
+    may_loop = library == "numpy" and dtype != "object" and len(labels) <= _LOOP_LABELS
+    may_loop &= kernel_of(node) != "copy" and not any([x.conjugated for x in node.reads])
+    may_loop &= copies or not len(m) == len(n) == len(k) == 1
+    held = tuple(map(tuple, (*groups, labels.difference(*groups))))
+    return Estimate(held, library_rates(dtype, library), may_loop, copies)
 
 
 class Interpreted:
@@ -156,10 +161,10 @@ class Interpreted:
 
     def report(self) -> list[StepReport]:
         own, lines = self._interpreter, []
-        for value, node in enumerate(own.graph.nodes, len(own.graph.inputs)):
+        for value, node in enumerate(own.graph.nodes, count := len(own.graph.inputs)):
             batch, m, n, k = map(self._size, roles(node))
             kernel = f"{own.library.NAME}.{'einsum' if self._loops else kernel_of(node)}"
-            seconds = _Estimate(node, own)(self._binding.sizes)[0]
+            seconds = own.estimates[value - count](self._binding.sizes)[0]
             lines.append(StepReport(batch, m, n, k, kernel, 0, seconds, value))
         return lines
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextvars import Context
+from functools import cache, partial
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from strided_einsum_kernels.cpu import allocator
+from strided_einsum_kernels.native import Object
 
 from ...ir.binding import Array
 from ...system import memory, workspace
-
-Maker = Callable[[Sequence[int], Sequence[int]], Array]
 
 #: The smallest results on the heap. To place a tensor there takes a few microseconds.
 _ARRAY_BYTES, _TENSOR_BYTES = 64 << 10, 512 << 10
@@ -24,39 +24,62 @@ workspace.KEPT_ELSEWHERE.append(allocator.room_bytes)
 allocator.keep_at_most(memory.kept_bytes() // 4)
 
 
+_ndarray: Object = np.ndarray
+_copied: Object = Context.copy
+_run: Object = Context.run
+
+
+class Maker(NamedTuple):
+    """How to make the results of one dtype. From `least` elements on they are `large`."""
+
+    item_bytes: int
+    least: int
+    #: NumPy's dtype, and what gives the heap's context. Or, with no `item_bytes`, two functions.
+    small: Object
+    large: Object
+
+
 @cache
 def maker(library: str, dtype: str) -> Maker:
-    """`new(shape, strides)` for "numpy" or "torch". The strides are dense, and count elements."""
-    return _tensor_maker(dtype) if library == "torch" else _array_maker(np.dtype(dtype))
+    """For "numpy" or "torch"."""
+    if library == "torch":
+        return _tensor_maker(dtype)
+    item = np.dtype(dtype).itemsize
+    return Maker(item, _ARRAY_BYTES // item, np.dtype(dtype), allocator.numpy_context)
 
 
-def _array_maker(dtype: np.dtype[Any]) -> Maker:
-    ndarray: Any = np.ndarray
-    in_bytes, least = dtype.itemsize.__mul__, _ARRAY_BYTES // dtype.itemsize
+def new(maker: Maker, shape: Object, strides: Object) -> Object:
+    """The strides are dense, and count elements. This compiles."""
+    item, least, small, large = maker
+    is_small = prod([int(n) for n in shape]) < least
+    if not item:
+        return small(shape, strides) if is_small else large(shape, strides)
+    steps = tuple([int(stride) * item for stride in strides])
+    if is_small:
+        return _ndarray(shape, small, None, 0, steps)
+    return _run(_copied(large()), _ndarray, shape, small, None, 0, steps)
 
-    def new(shape: Sequence[int], strides: Sequence[int]) -> Array:
-        steps = tuple(map(in_bytes, strides))
-        if prod(shape) < least:
-            return ndarray(shape, dtype, None, 0, steps)
-        return allocator.numpy_context().copy().run(ndarray, shape, dtype, None, 0, steps)
 
-    return new
+def address_getter() -> Callable[[Array], int]:
+    import torch
+
+    return torch.Tensor.data_ptr
 
 
 def _tensor_maker(name: str) -> Maker:
     import torch
 
-    dtype, cpu, empty = getattr(torch, name), torch.device("cpu"), torch.empty_strided
-    least = _TENSOR_BYTES // dtype.itemsize
+    dtype = getattr(torch, name)
+    empty = partial(torch.empty_strided, dtype=dtype, device=torch.device("cpu"))
 
-    def new(shape: Sequence[int], strides: Sequence[int]) -> Array:
-        if (count := prod(shape)) >= least and (endow := _storage_endower()):
-            tensor = empty((0,), (1,), dtype=dtype, device=cpu)
-            if endow(tensor.untyped_storage()._cdata, count * dtype.itemsize):
+    def large(shape: Sequence[int], strides: Sequence[int]) -> Array:
+        if endow := _storage_endower():
+            tensor = empty((0,), (1,))
+            if endow(tensor.untyped_storage()._cdata, prod(shape) * dtype.itemsize):
                 return tensor.as_strided_(shape, strides)
-        return empty(shape, strides, dtype=dtype, device=cpu)
+        return empty(shape, strides)
 
-    return new
+    return Maker(0, _TENSOR_BYTES // dtype.itemsize, empty, large)
 
 
 @cache

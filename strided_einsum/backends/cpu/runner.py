@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from strided_einsum_kernels.cpu import variants
+from strided_einsum_kernels.cpu import teams, variants
 from strided_einsum_kernels.cpu.arithmetic import algebra_of
 from strided_einsum_kernels.cpu.entry import entry
 from strided_einsum_kernels.cpu.pool import MAX_THREADS
-from strided_einsum_kernels.cpu.teams import team
 from strided_einsum_kernels.dtypes import DTYPES
-from strided_einsum_kernels.native import compiled
+from strided_einsum_kernels.native import Held, Object, compiled
 
-from ...ir.binding import Array, Binding, StepReport, Target
+from ...ir.binding import Array, Binding, StepReport, Strides, Target
 from ...ir.dtypes import ITEM_BYTES
 from ...ir.graph import Graph
 from ...model.cpu import multiplications_per_second
@@ -30,34 +29,48 @@ _PARTS = {"complex64": "float32", "complex128": "float64"}
 #: How many times longer than a multiply-add a term takes, if that is more than twice.
 _SLOWER = {"log": 24, "max-plus": 3, "min-plus": 3, "max-product": 3}
 
+_ADDRESSES: Object = variants.ADDRESSES
+_Binding: Object = Binding
+_give_back: Object = workspace.give_back
+_linked: Object = variants.linked
+_new: Object = tuple.__new__
+_team: Object = teams.team
+
 
 class CpuPrepared:
     """A graph on the CPU, for any extents and strides."""
 
-    __slots__ = ("enter", "graph", "makers", "planner", "setting", "target")
+    __slots__ = ("graph", "library", "planner", "running", "setting", "spare_bytes")
 
     def __init__(self, graph: Graph, target: Target, tuning: Tuning | None = None) -> None:
-        self.graph, self.target = graph, target
+        self.graph, self.library, self.spare_bytes = graph, target.library, target.spare_bytes
         tensors: Any = graph.inputs + graph.outputs
         stored = tuple([_ELEMENTS[x.dtype] for x in tensors])
         arithmetic = _arithmetic(graph.dtype, graph.semiring)
         part = _arithmetic(_PARTS.get(graph.dtype, graph.dtype), graph.semiring)[:2]
         self.setting = Setting(tuning or host_tuning(), *arithmetic, stored, *part)
-        self.makers = [results.maker(target.library, x.dtype) for x in graph.outputs]
-        self.enter, self.planner = entry(target.library == "numpy"), compiled(assembly.plan)
+        self.planner, on_arrays = compiled(assembly.plan), target.library == "numpy"
+        makers = tuple([results.maker(target.library, x.dtype) for x in graph.outputs])
+        #: What a run needs beside its plan. For tensors the last gives their addresses.
+        self.running = makers, entry(on_arrays), None if on_arrays else results.address_getter()
 
-    def bind(self, binding: Binding) -> CpuRunner:
-        if binding.threads > MAX_THREADS:
-            binding = binding._replace(threads=MAX_THREADS)
-        runner = CpuRunner(self, binding)
-        while runner.threads > 1 and runner.scratch_bytes > self.target.spare_bytes:
-            runner = CpuRunner(self, binding._replace(threads=runner.threads // 2))
-        return runner
-
-    def plan(self, binding: Binding, explains: bool) -> Any:
-        """The fields of a `Planned`, whose kernels are all loaded."""
-        planned = self.planner(self.graph, binding, self.setting, variants.ADDRESSES, explains)
-        return (variants.linked(*planned[:2]), *planned[1:]) if planned[1] else planned
+    def bind(self, binding: Held[Binding]) -> Held[CpuRunner]:
+        """This compiles, as do the runner's `new_outputs` and `fill`."""
+        sizes, strides, layouts, most = binding
+        threads = int(most)
+        if threads > MAX_THREADS:
+            binding = _new(_Binding, (sizes, strides, layouts, MAX_THREADS))
+        while True:
+            planned = self.planner(self.graph, binding, self.setting, _ADDRESSES, False)
+            code, missing, used, workspace_bytes, scratch, seconds, shapes, steps, _ = planned
+            if (threads := int(used)) == 1 or scratch <= self.spare_bytes:
+                break
+            binding = _new(_Binding, (sizes, strides, layouts, threads // 2))
+        if missing:
+            code = _linked(code, missing)
+        team = _team(self.library, seconds) if threads > 1 else 0
+        own = self.running, code, team, shapes, steps, workspace_bytes, seconds, self, binding
+        return _new(_CpuRunner, own)  # type: ignore[no-any-return]
 
 
 @cache
@@ -69,51 +82,55 @@ def _arithmetic(dtype: str, semiring: str) -> tuple[Element, int, int, bool, flo
     return _ELEMENTS[dtype], algebra, parts, rounds, rate
 
 
-class CpuRunner:
-    """A `Runner`. Its fields are those of `Planned`."""
+class CpuRunner(NamedTuple):
+    """A `Runner`."""
 
-    __slots__ = (
-        "_binding", "_code", "_prepared", "_shapes", "_team", "output_strides",
-        "predicted_seconds", "scratch_bytes", "threads", "workspace_bytes",
-    )  # fmt: skip
-
-    def __init__(self, prepared: CpuPrepared, binding: Binding) -> None:
-        self._prepared, self._binding = prepared, binding
-        (
-            self._code, _, self.threads, self.workspace_bytes, self.scratch_bytes,
-            self.predicted_seconds, self._shapes, self.output_strides, _,
-        ) = prepared.plan(binding, False)  # fmt: skip
-        self._team = self.threads > 1 and team(prepared.target.library, self.predicted_seconds)
+    running: Any
+    code: bytes
+    team: int
+    shapes: Sequence[Sequence[int]]
+    output_strides: Sequence[Strides]
+    workspace_bytes: int
+    predicted_seconds: float
+    prepared: CpuPrepared
+    binding: Binding
 
     @property
     def table_bytes(self) -> int:
-        return len(self._code)
+        return len(self.code)
 
     def __call__(
         self, inputs: Sequence[Array], outputs: Sequence[Array] | None = None, beta: Any = None
     ) -> Sequence[Array]:
         try:
-            outputs = outputs or self._new_outputs()
+            outputs = outputs or self.new_outputs()
             memory = workspace.borrow(self.workspace_bytes)
         except (MemoryError, RuntimeError):  # torch raises the second
             workspace.release()
-            outputs = outputs or self._new_outputs()
+            outputs = outputs or self.new_outputs()
             memory = workspace.borrow(self.workspace_bytes)
-        prepared, beta_at = self._prepared, 0
+        beta_at = 0
         if beta is not None:
-            beta_at = (factor := np.array(beta, prepared.graph.dtype)).ctypes.data  # noqa: F841
-        tensors = [*inputs, *outputs]
-        if prepared.target.library != "numpy":
-            tensors = [x.data_ptr() for x in tensors]
-        prepared.enter(self._code, self._team, memory.address, beta_at, *tensors)
-        workspace.give_back(memory)
+            beta_at = (factor := np.array(beta, self.prepared.graph.dtype)).ctypes.data  # noqa: F841
+        self.fill(inputs, outputs, memory, beta_at)
         return outputs
 
-    def _new_outputs(self) -> list[Array]:
-        makers, shapes, strides = self._prepared.makers, self._shapes, self.output_strides
-        if len(makers) == 1:
-            return [makers[0](shapes[0], strides[0])]
-        return [new(*layout) for new, *layout in zip(makers, shapes, strides)]
+    def new_outputs(self) -> Object:
+        running, _, _, shapes, strides, _, _, _, _ = self
+        return [results.new(x, shape, own) for x, shape, own in zip(running[0], shapes, strides)]
+
+    def fill(self, inputs: Object, outputs: Object, memory: Object, beta_at: int) -> None:
+        """Run in the borrowed `memory`, and give that back."""
+        (_, enter, address), code, team, _, _, _, _, _, _ = self
+        tensors = [*inputs, *outputs]
+        if address is not None:
+            tensors = [address(x) for x in tensors]
+        enter(code, team, memory.address, beta_at, *tensors)
+        _give_back(memory)
 
     def report(self) -> list[StepReport]:
-        return reports(self._prepared.plan(self._binding, True)[-1])
+        own = self.prepared
+        return reports(own.planner(own.graph, self.binding, own.setting, _ADDRESSES, True)[-1])
+
+
+_CpuRunner: Object = CpuRunner

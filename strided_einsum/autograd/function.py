@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..ir.axes import dense_like
 from ..ir.binding import Strides
 from ..passes.gradient import dependants, is_linear
 from ..passes.tape import Stage
+from ..runtime import Operation
 from ..system import workspace
 from . import semirings, traced
 from .sized import Sized
@@ -21,7 +23,7 @@ from .sized import Sized
 #: does: in an eager call, and under a transform or a compiler.
 _FEW_NODES, _EAGER_WORK, _TRANSFORMED_WORK = 3, 1 << 19, 1 << 22
 #: Asking autograd whether it needs a gradient can take 8 µs, so it takes this much work for each.
-_ASKING_WORK = 1 << 23
+_ASKING_WORK = 1 << 24
 #: A staged pass on the CPU frees a larger workspace: kept, it would lie beside the next whole tape.
 _KEPT_WORKSPACE_BYTES = 64 << 20
 
@@ -42,19 +44,14 @@ class Visit:
         return "Visit"  # `jit.trace` compares the text of two traces
 
 
-def is_small(sized: Sized, is_eager: bool) -> bool:
-    """Whether the graph is best left to torch's own operations."""
-    graph, operation = sized.graph, sized.operation
-    if operation.options.engine == "array" and not operation.options.path.limits_memory:
-        return not operation.blocks
-    if len(graph.nodes) > _FEW_NODES or operation.options.engine == "compiled" or operation.blocks:
-        return False
-    if is_eager:
-        return sized.work < _EAGER_WORK
-    batch = 1
-    for size in private.batch_sizes():
-        batch *= size
-    return batch * sized.work < _TRANSFORMED_WORK
+def small_work(operation: Operation, is_eager: bool) -> float:
+    """With less `Sized.work` than this, a graph is best left to torch's own operations."""
+    options = operation.options
+    if options.engine == "array" and not options.path.limits_memory:
+        return 0 if operation.blocks else math.inf
+    if len(operation.graph.nodes) > _FEW_NODES or options.engine == "compiled" or operation.blocks:
+        return 0
+    return _EAGER_WORK if is_eager else _TRANSFORMED_WORK / (math.prod(private.batch_sizes()) or 1)
 
 
 def apply(sized: Sized, tensors: Sequence[Tensor], known: Any = None) -> Sequence[Tensor]:
@@ -65,8 +62,9 @@ def apply(sized: Sized, tensors: Sequence[Tensor], known: Any = None) -> Sequenc
     works = is_bare or (
         not private.tracing() and private.functions_transform() and private.are_plain(tensors)
     )
-    if not sized.powers and (not works or is_small(sized, is_bare and not sized.emits)):
-        return traced.evaluate(sized, tensors)
+    if not sized.powers:
+        if not works or sized.work < small_work(sized.operation, is_bare and not sized.emits):
+            return traced.evaluate(sized, tensors)
     wanted = [i for i, x in enumerate(tensors) if is_bare and is_grad_enabled() and x.requires_grad]
     visit = Visit(sized, is_bare, tuple(wanted), known)
     return (apply_bare if is_bare else Contraction.apply)(visit, *tensors)
@@ -121,35 +119,16 @@ class Contraction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        visit, saved = ctx.visit, ctx.saved_tensors
-        sized, count = visit.sized, len(visit.sized.graph.inputs)
+        visit, held = ctx.visit, [ctx.saved_tensors]
+        count = len(visit.sized.graph.inputs)
         asked = visit.wanted or tuple([i for i in range(count) if ctx.needs_input_grad[i + 1]])
-        if len(asked) > 1 and visit.is_bare and sized.work > count * _ASKING_WORK:
-            edges = ctx.next_functions
-            asked = tuple([i for i in asked if private.asked_for(edges[i][0])]) or asked
-        given = tuple([i for i, x in enumerate(cotangents) if x is not None])
-        is_last = visit.is_bare and not is_grad_enabled()
-        is_last = is_last and (sized.emits or private.bare([cotangents[i] for i in given]))
-        tape = visit.tape if is_last else ()
+        if visit.is_bare:
+            asked = asked_of(ctx, asked, visit.sized.work, count)
 
         def layout(i: int) -> Strides | None:
-            return ctx.sole if saved[i] is None else _layout(saved[i], visit)
+            return ctx.sole if held[0][i] is None else _layout(held[0][i], visit)
 
-        back = sized.gradient(asked, given, tape, layout)
-        values = dict(zip([*range(count), *tape], saved)) if tape else saved
-        inputs = [*[values[value] for value in back.saved], *[cotangents[i] for i in back.given]]
-        found: Sequence[Tensor] = ()
-        if back.found and not is_last:
-            found = apply(back.sized, inputs)
-        elif back.found:
-            dying = [i for i, value in enumerate(back.saved) if value >= count]
-            if dying and not sized.emits and len(stages := back.sized.stages(dying)) > 1:
-                values = saved = ()
-                private.release_saved(ctx)
-                found = _run_stages(back.sized, stages, inputs)
-            else:
-                found = _run(back.sized, inputs)
-        return None, *map(dict(zip(back.found, found)).get, range(count))
+        return gradients(ctx, visit, held, cotangents, asked, layout)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Tensor, ...]:
@@ -178,14 +157,55 @@ class Contraction(torch.autograd.Function):
 apply_bare = private.bare_apply(Contraction)
 
 
+def asked_of(ctx: Any, wanted: tuple[int, ...], work: float, inputs: int) -> tuple[int, ...]:
+    """`wanted` itself, unless the running backward pass needs only some of those gradients."""
+    if len(wanted) > 1 and work > inputs * _ASKING_WORK:
+        edges = ctx.next_functions
+        if len(asked := [i for i in wanted if private.asked_for(edges[i][0])]) < len(wanted):
+            return tuple(asked) or wanted
+    return wanted
+
+
+def gradients(
+    ctx: Any,
+    visit: Visit,
+    held: list[Sequence[Tensor]],
+    cotangents: Sequence[Any],
+    asked: tuple[int, ...],
+    layout: Callable[[int], Strides | None],
+) -> tuple[Tensor | None, ...]:
+    """What `Function.backward` returns. The saved tensors are taken out of `held`, to die early."""
+    sized, count = visit.sized, len(visit.sized.graph.inputs)
+    given = tuple([i for i, x in enumerate(cotangents) if x is not None])
+    is_last = visit.is_bare and not is_grad_enabled()
+    is_last = is_last and (sized.emits or private.bare([cotangents[i] for i in given]))
+    tape = visit.tape if is_last else ()
+    back = sized.gradient(asked, given, tape, layout)
+    values = dict(zip([*range(count), *tape], held.pop()))
+    inputs = [*[values[value] for value in back.saved], *[cotangents[i] for i in back.given]]
+    values.clear()
+    found: Sequence[Tensor] = ()
+    if back.found and not is_last:
+        found = apply(back.sized, inputs)
+    elif back.found:
+        dying = [i for i, value in enumerate(back.saved) if value >= count]
+        if dying and not sized.emits and len(stages := back.sized.stages(dying)) > 1:
+            private.release_saved(ctx)
+            found = _run_stages(back.sized, stages, inputs)
+        else:
+            found = _run(back.sized, inputs)
+    return None, *map(dict(zip(back.found, found)).get, range(count))
+
+
+def gradient_layout(shape: Sequence[int], strides: Sequence[int]) -> Strides:
+    """Autograd copies a gradient whose layout is not that of its tensor. This compiles."""
+    moving = {axis: s or 1 << 62 for axis, s in enumerate(strides) if shape[axis] != 1}
+    dense = dense_like(moving, shape)
+    return tuple([dense.get(axis, s or 1) for axis, s in enumerate(strides)])
+
+
 def _layout(x: Tensor, visit: Visit) -> Strides | None:
-    """Autograd copies a gradient whose layout is not that of its tensor."""
-    if not visit.is_bare or visit.sized.emits:
-        return None
-    if x.is_contiguous():
-        return x.stride()
-    dense = dense_like({axis: s or 1 << 62 for axis, s in enumerate(x.stride())}, x.shape)
-    return tuple([dense[axis] for axis in range(x.ndim)])
+    return gradient_layout(x.shape, x.stride()) if visit.is_bare and not visit.sized.emits else None
 
 
 def _run_stages(

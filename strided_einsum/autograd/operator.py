@@ -8,16 +8,26 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from strided_einsum_kernels.native import Object, Tiered
 from torch import Tensor
 
-from ..frontend.cache import CALLS, keep
+from ..arrays import torch_private as private
+from ..arrays.torch import require_storage
+from ..backends import choice
+from ..frontend import plain
+from ..frontend.cache import keep
 from ..frontend.options import Options
 from ..ir.axes import c_strides
-from ..ir.binding import Target
+from ..ir.binding import Binding, Target
 from ..ir.graph import Add, Contract, Graph, Input, Output, Read
 from ..runtime import Operation
 from ..system.threads import tensor_threads
 from .sized import Sized
+
+_Binding: Object = Binding
+_keep: Object = keep
+_new: Object = tuple.__new__
+_stride: Object = Tensor.stride
 
 
 def emit(sized: Sized, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -59,12 +69,29 @@ torch.library.define(
 @torch.library.impl("strided_einsum::contract", "default")
 def _contract(spec: str, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
     operation, threads = _operation(spec, inputs[0].device)
-    key = operation, (threads := threads or tensor_threads()), *sizes
-    if (sized := CALLS.get(key)) is None:
-        layouts = list(map(c_strides, operation.graph.output_shapes(sizes)))
-        sized = Sized(operation, tuple(sizes), threads, layouts)
-        keep(key, sized, len(inputs), operation.target.device == "cpu")
-    return list(sized.run(inputs))
+    arguments = operation, inputs, sizes, threads or tensor_threads()
+    if private.autocasting():
+        with private.autocast_off():
+            return list(_RUN.run(*arguments))
+    return list(_RUN.run(*arguments))
+
+
+def _run(operation: Object, inputs: Object, sizes: Sequence[int], threads: int) -> Object:
+    """The dispatcher has resolved any lazy conjugates. This compiles."""
+    strides: plain.Extents = [_stride(x) for x in inputs]
+    key: Object = operation, plain.layout_key([sizes], [[s for x in strides for s in x]], threads)
+    if is_cpu := inputs[0].is_cpu:
+        require_storage(inputs)
+    if (runner := plain.look_up(key)) is None:
+        terms: plain.Extents = operation.output_labels
+        layouts = tuple([c_strides([sizes[c] for c in term]) for term in terms])
+        fields = tuple(sizes), tuple(strides), layouts, threads
+        runner = Operation.bind(operation, _new(_Binding, fields))
+        _keep(key, runner, len(strides), is_cpu)
+    return choice.run(runner, inputs)
+
+
+_RUN = Tiered(_run)
 
 
 @torch.library.register_fake("strided_einsum::contract")

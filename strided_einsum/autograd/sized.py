@@ -43,6 +43,46 @@ class Derived(NamedTuple):
     found: tuple[int, ...]
 
 
+class Nests(NamedTuple):
+    """The labels of each node's loops, and those of each value."""
+
+    loops: Sequence[Sequence[int]]
+    values: Sequence[Sequence[int]]
+
+    @staticmethod
+    def of(graph: Graph) -> Nests:
+        loops = [(*{c for x in (node, *node.reads) for c in x.labels},) for node in graph.nodes]
+        return Nests(tuple(loops), tuple([x.labels for x in (*graph.inputs, *graph.nodes)]))
+
+
+def work_of(nests: Nests, sizes: Sequence[int]) -> float:
+    """About the multiplications that take as long as a run. This compiles."""
+    loops, moved = [
+        sum([prod([float(sizes[c]) for c in x]) for x in own])
+        for own in (nests.loops, nests.values)
+    ]
+    return loops + _ELEMENT_MULTIPLICATIONS * moved
+
+
+def taping(operation: Operation, tape: tuple[int, ...]) -> Operation:
+    """`operation` with the nodes in `tape` as further outputs."""
+    return operation.derive(
+        ("taped", tape), lambda: operation.like(with_tape(operation.graph, tape))
+    )
+
+
+def derivative_of(
+    operation: Operation, wanted: tuple[int, ...], given: tuple[int, ...], tape: tuple[int, ...]
+) -> tuple[Operation, Derivative]:
+    """See `passes.gradient`."""
+
+    def build() -> tuple[Operation, Derivative]:
+        found = gradient(operation.graph, wanted, given, tape)
+        return operation.like(found.graph), found
+
+    return operation.derive(("gradient", wanted, given, tape), build)
+
+
 class Sized:
     """`layouts` has the strides of the outputs, where they matter. Threads may share it.
 
@@ -72,12 +112,8 @@ class Sized:
         self._kept: dict[Hashable, Any] = {}
 
     @cached_property
-    def work(self) -> int:
-        """About the multiplications that take as long as a run."""
-        at, graph = self.sizes.__getitem__, self.graph
-        loops = self.operation.derive("loops", lambda: _loops(graph))
-        moved = sum([prod(map(at, x.labels)) for x in (*graph.inputs, *graph.nodes)])
-        return sum([prod(map(at, labels)) for labels in loops]) + _ELEMENT_MULTIPLICATIONS * moved
+    def work(self) -> float:
+        return work_of(self.operation.derive("nests", lambda: Nests.of(self.graph)), self.sizes)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """The outputs for bare tensors. No gradient is recorded."""
@@ -142,7 +178,7 @@ class Sized:
 
     def _taped(self, wanted: tuple[int, ...]) -> tuple[Sized, tuple[int, ...]] | tuple[()]:
         operation, graph = self.operation, self.graph
-        tape = operation.derive(("tapes", wanted), lambda: Tapes(graph, wanted))(self.sizes)
+        tape, _ = operation.derive(("tapes", wanted), lambda: Tapes.of(graph, wanted))(self.sizes)
         # A backward pass holds the tape and as much again. Without one, it can be sliced.
         needed, limit = 2 * self._bytes(graph, tape), operation.options.path.usable_bytes
         if needed > SURELY_FREE_BYTES and limit is None:
@@ -151,8 +187,7 @@ class Sized:
             1 if operation.options.path.max_bytes is None else 2
         ):
             return ()
-        forward = operation.derive(("taped", tape), lambda: operation.like(with_tape(graph, tape)))
-        return self.like(forward, (), self.layouts), tape
+        return self.like(taping(operation, tape), (), self.layouts), tape
 
     def gradient(
         self,
@@ -163,21 +198,23 @@ class Sized:
     ) -> Derived:
         """See `passes.gradient`. The gradient of an input gets the strides `layout(input)`."""
         key = "gradient", wanted, given, tape
-        return self._derived(key, lambda: gradient(self.graph, wanted, given, tape), layout)
+        return self._derived(key, lambda: derivative_of(self.operation, *key[1:]), layout)
 
     def tangent(self, varied: tuple[int, ...]) -> Derived:
-        return self._derived(
-            ("tangent", varied), lambda: tangent(self.graph, varied), lambda _: None
-        )
+        def build() -> tuple[Operation, Derivative]:
+            return self.operation.like((found := tangent(self.graph, varied)).graph), found
+
+        key = "tangent", varied
+        return self._derived(key, lambda: self.operation.derive(key, build), lambda _: None)
 
     def _derived(
-        self, key: Hashable, derive: Callable[[], Derivative], layout: Callable[[int], Any]
+        self,
+        key: Hashable,
+        unsized: Callable[[], tuple[Operation, Derivative]],
+        layout: Callable[[int], Any],
     ) -> Derived:
-        def unsized() -> tuple[Operation, Derivative]:
-            return self.operation.like((found := derive()).graph), found
-
         def build() -> Derived:
-            operation, (_, saved, given, found) = self.operation.derive(key, unsized)
+            operation, (_, saved, given, found) = unsized()
             return Derived(
                 self.like(operation, saved, list(map(layout, found))), saved, given, found
             )
@@ -219,7 +256,3 @@ class Sized:
                 self._kept.clear()
             found = self._kept[key] = build()
         return found
-
-
-def _loops(graph: Graph) -> list[set[int]]:
-    return [{c for x in (node, *node.reads) for c in x.labels} for node in graph.nodes]

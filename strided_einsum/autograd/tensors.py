@@ -27,15 +27,15 @@ from ..frontend.forms import ROUNDED, UNROUNDED, Form
 from ..frontend.options import freeze
 from ..frontend.plain import AGAIN
 from ..ir.axes import c_strides
-from ..ir.binding import Strides
+from ..ir.binding import Binding, Strides
 from ..ir.equation import Subscripts
 from ..passes.diagonals import without_diagonals
 from ..runtime import Operation
 from ..search.paths import check_result_fits
 from ..system.threads import tensor_threads
-from . import traced
+from . import eager, traced
 from .exponents import stripped
-from .function import Visit, apply, apply_bare, is_small
+from .function import apply
 from .sized import Sized
 
 _TORCH = library("torch")
@@ -180,6 +180,8 @@ class Route:
         if job is None:
             if not wanted:
                 job = plain.bound(request, shapes, strides, threads)
+            elif (found := plain.settled(request, shapes, strides, threads)) is not None:
+                job = eager.job(found[0], found[1], wanted)
             if job is None:
                 job = self._plan(shapes, strides, threads, out)
             _keep(key, job, count, is_cpu)
@@ -195,7 +197,7 @@ class Route:
 
     def _plan(self, shapes: Any, strides: Any, threads: int, out: Tensor | None) -> Any:
         if self.wanted:
-            return _Recorded(*self.request.form(shapes), strides, threads, self.wanted)
+            return _Recorded(*self.request.form(shapes), strides, threads).job(self.wanted)
         target, count = None if out is None else describe(out), self._count
         return self.request.call(shapes[:count], tuple(strides[:count]), threads, target).job
 
@@ -209,14 +211,12 @@ class _Recorded:
         sizes: tuple[int, ...],
         strides: Sequence[Strides],
         threads: int,
-        wanted: tuple[int, ...] = (),
         extents: Sequence[Any] = (),
         emits: bool = False,
     ) -> None:
-        self.form, self._wanted, threads = form, wanted, form.options.threads or threads
+        self.form, threads = form, form.options.threads or threads
         self.strides = form.layout(sizes, strides)
         self._is_view = form.may_view and is_view(form, sizes, strides)
-        self._is_direct = False
         if self._is_view:
             return
         check_result_fits(sizes, form.network.output, form.work, form.device)
@@ -226,21 +226,20 @@ class _Recorded:
         )
         whole, self._diagonals = operation.derive("plain", lambda: _without_diagonals(operation))
         self._sized = Sized(whole or operation, sizes, threads, [self.strides], extents, emits)
-        changes = form.copied or form.lazy or self._diagonals or form.options.strip_exponent
-        self._is_direct = bool(wanted and not changes and form.options.semiring == "sum-product")
-        self._is_small = self._is_direct and is_small(self._sized, True)
+        self._binding = Binding(sizes, tuple(strides), (self.strides,), threads)
+        self._operation = operation
+
+    def job(self, wanted: tuple[int, ...]) -> Any:
+        """For bare tensors, of which those at `wanted` need gradients."""
+        return self.form.outline and eager.job(self._operation, self._binding, wanted) or self
 
     def __call__(self, operands: Sequence[Tensor]) -> Sequence[Any]:
-        if self._is_direct and not self._is_small:
-            return apply_bare(Visit(self._sized, True, self._wanted), *operands)  # type: ignore[no-any-return]
         return (self.run(operands),)
 
     def run(self, operands: Sequence[Tensor]) -> Any:
         form = self.form
         if self._is_view:
             return form.viewer(operands[0])
-        if self._is_small:
-            return traced.ordered(traced.evaluate(self._sized, operands)[0], self.strides)
         inputs = list(operands)
         for i in form.copied:
             inputs[i] = inputs[i].to(form.dtype).resolve_conj().resolve_neg()
@@ -275,7 +274,7 @@ def _compose(request: Request, operands: Sequence[Tensor], out: Any, alpha: Any,
     threads, is_concrete = tensor_threads(), not emits and {*map(type, own)} <= {int}
     key = form, sizes, threads, *strides
     if not is_concrete or (recorded := CALLS.get(key)) is None:
-        recorded = _Recorded(form, sizes, strides, threads, (), own, emits and 0 not in sizes)
+        recorded = _Recorded(form, sizes, strides, threads, own, emits and 0 not in sizes)
         if is_concrete:
             keep(key, recorded, len(operands), form.device == "cpu")
     result = recorded.run(operands)

@@ -49,6 +49,12 @@ def look_up(key: Object) -> Object:
 
 def bound(request: Object, shapes: Extents, strides: Extents, threads: int) -> Object:
     """The runner of the call that `Request.call` would give, or None to have it asked."""
+    found = settled(request, shapes, strides, threads)
+    return None if found is None else Operation.bind(found[0], found[1])
+
+
+def settled(request: Object, shapes: Extents, strides: Extents, threads: int) -> Object:
+    """That call's operation and binding, or None."""
     if any([0 in own for own in strides]):
         return None
     for form in _forms(request, ()):
@@ -57,11 +63,11 @@ def bound(request: Object, shapes: Extents, strides: Extents, threads: int) -> O
             return None
         sizes = outline.axes.sizes(shapes)
         if sizes is not None:
-            return _bound(form, outline, sizes, strides, outline.threads or threads)
+            return _settled(form, outline, sizes, strides, outline.threads or threads)
     return None
 
 
-def _bound(
+def _settled(
     form: Held[Form], outline: Outline, sizes: Sequence[int], strides: Extents, threads: int
 ) -> Object:
     extents: Object = tuple(sizes)
@@ -77,7 +83,7 @@ def _bound(
     if operation is None:
         operation = form.operation(tree, extents)
     fields = extents, tuple(strides), (outline.layout(sizes, strides),), threads
-    return Operation.bind(operation, _new(_Binding, fields))
+    return operation, _new(_Binding, fields)
 
 
 def run(job: Object, operands: Object) -> Object:

@@ -20,45 +20,51 @@ _CHEAP_DEPTH, _LARGE_SHARE, _LARGE_ELEMENTS = 16, 1 / 8, 1 << 15
 _STAGE_SLACK = 1.05
 
 
-class Tapes:
-    """`tapes(sizes)` lists the nodes to keep for the gradients of the inputs `wanted`.
+class _Candidate(NamedTuple):
+    value: int
+    labels: Sequence[int]
+    summed: Sequence[int]
+    #: The nodes that it reads, and whether a gradient reads it.
+    sources: Sequence[int]
+    is_read: bool
+
+
+class Tapes(NamedTuple):
+    """`tapes(sizes)` lists the nodes to keep for some gradients, and counts their elements.
 
     The gradient of `A` in `(A B) C` reads no node, and that of `C` reads `A B`. Tiny nodes, and
     large ones that are one cheap step from kept ones, are left to be computed again.
     """
 
-    def __init__(self, graph: Graph, wanted: Iterable[int]) -> None:
+    nodes: Sequence[_Candidate]
+
+    @staticmethod
+    def of(graph: Graph, wanted: Iterable[int]) -> Tapes:
         count, active = len(graph.inputs), dependants(graph, wanted)
         products = [x.reads for x in graph.nodes if len(x.reads) == 2 and not x.adds]
         pairs = [*products, *[reads[::-1] for reads in products]]
-        self._read = {a.value for a, b in pairs if a.value >= count and b.value in active}
-        #: Each node's number, its labels, the labels that it sums, and the nodes that it reads.
-        self._nodes = [
-            (
-                value,
-                node.labels,
-                {c for read in node.reads for c in read.labels}.difference(node.labels),
-                {read.value for read in node.reads if read.value >= count},
-            )
-            for value, node in zip(range(count, max(self._read, default=0) + 1), graph.nodes)
-        ]
+        read = {a.value for a, b in pairs if a.value >= count and b.value in active}
+        nodes = []
+        for value, node in zip(range(count, max(read, default=0) + 1), graph.nodes):
+            summed = {c for x in node.reads for c in x.labels}.difference(node.labels)
+            sources = tuple([x.value for x in node.reads if x.value >= count])
+            nodes.append(_Candidate(value, node.labels, tuple(summed), sources, value in read))
+        return Tapes(tuple(nodes))
 
-    def __call__(self, sizes: Sequence[int]) -> tuple[int, ...]:
-        if not self._nodes:
-            return ()
-        extent = sizes.__getitem__
-        elements = [prod(map(extent, node[1])) for node in self._nodes]
-        large = max(_LARGE_SHARE * max(elements), _LARGE_ELEMENTS)
-        tape, at_hand = set[int](), set[int]()
-        for (value, _, summed, sources), size in zip(self._nodes, elements):
-            depth = prod(map(extent, summed))
-            if size * depth <= _TINY_MULTIPLICATIONS and sources <= at_hand:
-                at_hand.add(value)
-            elif value in self._read:
-                if size < large or depth > _CHEAP_DEPTH or not sources <= at_hand:
-                    tape.add(value)
-                    at_hand.add(value)
-        return tuple(sorted(tape))
+    def __call__(self, sizes: Sequence[int]) -> tuple[tuple[int, ...], float]:
+        """This compiles."""
+        elements = [prod([float(sizes[c]) for c in node.labels]) for node in self.nodes]
+        large = max(_LARGE_SHARE * max(elements, default=0.0), _LARGE_ELEMENTS)
+        tape, at_hand, total = list[int](), dict[int, bool](), 0.0
+        for node, size in zip(self.nodes, elements):
+            depth = prod([float(sizes[c]) for c in node.summed])
+            is_near = all([value in at_hand for value in node.sources])
+            if size * depth <= _TINY_MULTIPLICATIONS and is_near:
+                at_hand[node.value] = True
+            elif node.is_read and (size < large or depth > _CHEAP_DEPTH or not is_near):
+                tape.append(node.value)
+                at_hand[node.value], total = True, total + size
+        return tuple(tape), total
 
 
 class Stage(NamedTuple):

@@ -68,10 +68,16 @@ class Operation:
         self._checkpoint = checkpoint
         self._limit = options.path.usable_bytes
         self._derived: dict[Hashable, Any] = {}
+        #: What autograd has derived for each set of inputs that want gradients.
+        self.trainings: dict[tuple[int, ...], Any] = {}
 
     @cached_property
     def interpreter(self) -> Interpreter:
         return Interpreter(self.graph, self.target)
+
+    @cached_property
+    def output_labels(self) -> tuple[tuple[int, ...], ...]:
+        return tuple([self.graph.labels_of(output.value) for output in self.graph.outputs])
 
     @cached_property
     def _prepared(self) -> Prepared:

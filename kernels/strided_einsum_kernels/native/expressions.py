@@ -176,8 +176,8 @@ class Expressions(Operators):
         return self.call_function(prelude.append, as_word(items), word)
 
     def extend(self, items: Value, more: Value) -> Value:
-        self.coerce(more := self.keys(more), items.type)
-        return self.call_function(prelude.extend, as_word(items), as_word(more))
+        added = Value(self.coerce(self.keys(more), items.type), INT)
+        return self.call_function(prelude.extend, as_word(items), added)
 
     def unpacked_tuple(self, node: ast.expr) -> Item:
         """The value of `node`, or its items if it is a tuple that may never have to be made."""

@@ -63,8 +63,9 @@ class Objects(Expressions):
             read = self.from_python(value.word, type)
             self.give_up_if(self.truth(self.c("PyErr_Occurred")))
             return read.word
-        if value.type.kind == type.kind == "list" and type.item.kind not in ("object", "unknown"):
-            if value.type.item.kind == "object":
+        if value.type.kind == type.kind == "list":
+            kinds = {value.type.item.kind, type.item.kind}
+            if "object" in kinds and kinds - {"object", "unknown"}:
                 count, get = self.walk(value)
                 made = self.new_list([], type, count)
                 with self.counting(count) as (index, _, _):

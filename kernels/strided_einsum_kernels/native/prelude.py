@@ -15,7 +15,7 @@ LENGTH, ITEMS, CAPACITY, LASTING, LIST_WORDS = range(5)
 TOP, END, BLOCKS, LASTING_BLOCKS, HELD, OWNED, RAISED, CONTEXT_WORDS = range(8)
 _BLOCK_BYTES = 1 << 16
 #: What a lasting list grows by at least.
-_LASTING_WORDS = 1 << 12
+_LASTING_WORDS = 15_000
 #: Dictionaries up to this size are searched from the start, and larger ones through a hash table.
 _FEW_KEYS = 24
 
@@ -63,7 +63,7 @@ def free_blocks(chain: int, until: int) -> None:
 
 
 def new_list(length: int, capacity: int) -> int:
-    header = allocate(LIST_WORDS + capacity)
+    header = allocate(unchecked("add", capacity, LIST_WORDS))
     poke(header, LENGTH, length)
     poke(header, ITEMS, _after(header, LIST_WORDS))
     poke(header, CAPACITY, capacity)
@@ -113,16 +113,22 @@ def repeat(header: int, start: int, times: int, steps: list[int]) -> None:
         raise ValueError
     if total > peek(header, CAPACITY):
         _reserve(header, total)
-    items = peek(header, ITEMS)
-    for column, step in enumerate(steps):
+    for step in steps:
         if abs(step) * times > 1 << 60:
             raise OverflowError
-        for first in range(start + column, length, columns):
-            word, at = peek(items, first), unchecked("add", first, filled)
-            while at < total:
-                word = unchecked("add", word, step)
-                poke(items, at, word)
-                at = unchecked("add", at, filled)
+    source, moves = _after(peek(header, ITEMS), start), peek(raw(steps), ITEMS)
+    end = _after(source, total - length)
+    while columns == 4 and source < end:  # as most tables have
+        target = _after(source, filled)
+        poke(target, 0, unchecked("add", peek(source, 0), peek(moves, 0)))
+        poke(target, 1, unchecked("add", peek(source, 1), peek(moves, 1)))
+        poke(target, 2, unchecked("add", peek(source, 2), peek(moves, 2)))
+        poke(target, 3, unchecked("add", peek(source, 3), peek(moves, 3)))
+        source = _after(source, 4)
+    while source < end:
+        for column, step in enumerate(steps):
+            poke(_after(source, filled), column, unchecked("add", peek(source, column), step))
+        source = _after(source, columns)
     poke(header, LENGTH, total)
 
 

@@ -22,11 +22,12 @@ from ..ir.binding import Binding, Target
 from ..ir.graph import Add, Contract, Graph, Input, Output, Read
 from ..runtime import Operation
 from ..system.threads import tensor_threads
-from .sized import Sized
+from .sized import Sized, require_inputs
 
 _Binding: Object = Binding
 _keep: Object = keep
 _new: Object = tuple.__new__
+_require_inputs: Object = require_inputs
 _stride: Object = Tensor.stride
 
 
@@ -78,11 +79,17 @@ def _contract(spec: str, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]
 
 def _run(operation: Object, inputs: Object, sizes: Sequence[int], threads: int) -> Object:
     """The dispatcher has resolved any lazy conjugates. This compiles."""
+    shapes: plain.Extents = [x.shape for x in inputs]
     strides: plain.Extents = [_stride(x) for x in inputs]
-    key: Object = operation, plain.layout_key([sizes], [[s for x in strides for s in x]], threads)
+    layout, kinds = (
+        plain.layout_key([sizes, *shapes], [sizes[:0], *strides], threads),
+        [x.dtype for x in inputs],
+    )
+    key: Object = operation, layout, *kinds, *[x.is_cpu for x in inputs]
     if is_cpu := inputs[0].is_cpu:
         require_storage(inputs)
     if (runner := plain.look_up(key)) is None:
+        _require_inputs(operation, tuple(sizes), inputs)
         terms: plain.Extents = operation.output_labels
         layouts = tuple([c_strides([sizes[c] for c in term]) for term in terms])
         fields = tuple(sizes), tuple(strides), layouts, threads

@@ -64,6 +64,18 @@ def work_of(nests: Nests, sizes: Sequence[int]) -> float:
     return loops + _ELEMENT_MULTIPLICATIONS * moved
 
 
+def require_inputs(operation: Operation, sizes: Sequence[int], tensors: Sequence[Tensor]) -> None:
+    """A hook, or an assignment to `data`, can change a tensor between the two passes."""
+    device = torch.device(operation.target.device)
+    for x, own in zip(tensors, operation.graph.inputs, strict=True):
+        shape, dtype = tuple([sizes[c] for c in own.labels]), getattr(torch, own.dtype)
+        if x.shape != shape or x.dtype is not dtype or x.device != device:
+            raise RuntimeError(
+                f"a saved tensor has become {x.dtype} {tuple(x.shape)} on {x.device}, "
+                f"and was {dtype} {shape} on {device}"
+            )
+
+
 def taping(operation: Operation, tape: tuple[int, ...]) -> Operation:
     """`operation` with the nodes in `tape` as further outputs."""
     return operation.derive(
@@ -134,15 +146,7 @@ class Sized:
         )
 
     def _bind(self, tensors: Sequence[Tensor], lazy: tuple[bool, ...] = ()) -> Runner:
-        operation, at = self.operation, self.sizes.__getitem__
-        device = torch.device(operation.target.device)
-        for x, own in zip(tensors, self.graph.inputs):
-            shape, dtype = tuple(map(at, own.labels)), getattr(torch, own.dtype)
-            if x.shape != shape or x.dtype is not dtype or x.device != device:
-                raise RuntimeError(
-                    f"a saved tensor has become {x.dtype} {tuple(x.shape)} on {x.device}, "
-                    f"and was {dtype} {shape} on {device}"
-                )
+        require_inputs(operation := self.operation, self.sizes, tensors)
         if True in lazy:
             flipped = lambda: self.operation.like(conjugating(self.graph, lazy))  # noqa: E731
             operation = operation.derive(lazy, flipped)

@@ -44,6 +44,8 @@ TRANSPOSE, GATHER, STREAM, CONVERT, PRODUCT = range(8, 13)
 OVERWRITE, ADD, SCALE = range(3)
 #: With its number added, this stands for the address of a variant. No other word is as large.
 UNLOADED = 1 << 62
+#: Most programs are no longer.
+_USUAL_WORDS = 24_000
 
 
 def variant(
@@ -63,7 +65,7 @@ class Code:
 
     def __init__(self, addresses: Borrowed, reserved: int) -> None:
         self._addresses = addresses
-        self.words = lasting([0] * reserved)
+        self.words = lasting([0] * reserved, _USUAL_WORDS)
         #: The variants that are still to be loaded, and linked in.
         self.missing = lasting(list[int]())
 

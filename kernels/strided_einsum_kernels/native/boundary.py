@@ -13,8 +13,8 @@ from .emitter import RESULT, integer
 from .functions import Body, Module
 from .types import INT, Source, Value, annotated, source_of
 
-#: The first memory of a call is on the stack, where it is always in cache.
-_STACK_WORDS = 8192
+#: The first memory of a call is the module's own, or on the stack while another call has that.
+_OWN_WORDS, _STACK_WORDS = 1 << 16, 256
 
 
 def module_ir(function: Any, name: str) -> str:
@@ -33,15 +33,26 @@ def module_ir(function: Any, name: str) -> str:
     outer.run_or_interpret()
     held = " ".join(module.held)
     entry = f"""@{name}_held = constant [{len(held) + 1} x i8] c"{held}\\00"
+    @memory = internal global [{_OWN_WORDS} x i64] zeroinitializer, align 64
+    @taken = internal global i64 0
     define i64 @{name}(i64 %self, i64 %arguments) nounwind {{
-        %memory = alloca i64, i64 {_STACK_WORDS}
+        %stack = alloca i64, i64 {_STACK_WORDS}
+        %was = atomicrmw xchg ptr @taken, i64 1 acquire
+        %free = icmp eq i64 %was, 0
+        %memory = select i1 %free, ptr @memory, ptr %stack
+        %size = select i1 %free, i64 {8 * _OWN_WORDS}, i64 {8 * _STACK_WORDS}
         %context = ptrtoint ptr %memory to i64
-        %pair = call {RESULT} @outer(i64 %context, i64 %self, i64 %arguments)
+        %pair = call {RESULT} @outer(i64 %context, i64 %self, i64 %arguments, i64 %size)
         %result = extractvalue {RESULT} %pair, 0
+        br i1 %free, label %release, label %end
+    release:
+        store atomic i64 0, ptr @taken release, align 8
+        br label %end
+    end:
         ret i64 %result
     }}
     !0 = !{{!"branch_weights", i32 1, i32 1000}}"""
-    texts = [inner.text("inner", 1), outer.text("outer", 2), *module.texts, entry]
+    texts = [inner.text("inner", 1), outer.text("outer", 3), *module.texts, entry]
     return _optimized("\n".join([*module.declarations, *texts]))
 
 
@@ -62,7 +73,7 @@ def _optimized(text: str) -> str:
 class _Boundary(Body):
     def run_or_interpret(self) -> None:
         start = self.emit(f"add i64 %context, {8 * prelude.CONTEXT_WORDS}")
-        end = self.emit(f"add i64 %context, {8 * _STACK_WORDS}")
+        end = self.emit("add i64 %context, %arg2")
         held = self.emit(f"add i64 %arg0, {8 * (cpython.TUPLE_ITEMS + 1)}")
         for i, word in enumerate((start, end, "0", "0", held, "0", "0")):
             self.write(self.at("%context", i), word)

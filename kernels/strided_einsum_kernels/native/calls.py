@@ -88,6 +88,7 @@ class Calls(Objects):
         if callee.type.kind == "static":
             return self._builtin(thing, values, keywords)
         if self.names.get("lasting") is markers.lasting and ast.unparse(node.func) == "lasting":
+            self.call_function(prelude.reserve, as_word(values[0]), *values[1:] or [integer(0)])
             self.write(self.at(values[0].word, prelude.LASTING), "1")
             return values[0]
         if callee.type.origin is source_of(markers.repeat):

@@ -33,8 +33,8 @@ def scoped() -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def lasting(numbers: list[_Number]) -> list[_Number]:
-    """`numbers`, which may grow inside a later `scoped` block."""
+def lasting(numbers: list[_Number], room: int = 0) -> list[_Number]:
+    """`numbers`, which may grow inside a later `scoped` block: up to `room`, without moving."""
     return numbers
 
 

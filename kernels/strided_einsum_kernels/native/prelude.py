@@ -15,7 +15,7 @@ LENGTH, ITEMS, CAPACITY, LASTING, LIST_WORDS = range(5)
 TOP, END, BLOCKS, LASTING_BLOCKS, HELD, OWNED, RAISED, CONTEXT_WORDS = range(8)
 _BLOCK_BYTES = 1 << 16
 #: What a lasting list grows by at least.
-_LASTING_WORDS = 15_000
+_LASTING_WORDS = 1 << 12
 #: Dictionaries up to this size are searched from the start, and larger ones through a hash table.
 _FEW_KEYS = 24
 
@@ -71,7 +71,7 @@ def new_list(length: int, capacity: int) -> int:
     return header
 
 
-def _reserve(header: int, capacity: int) -> None:
+def reserve(header: int, capacity: int) -> None:
     capacity = max(
         capacity, 2 * peek(header, CAPACITY) + (_LASTING_WORDS if peek(header, LASTING) else 4)
     )
@@ -86,7 +86,7 @@ def _reserve(header: int, capacity: int) -> None:
 def append(header: int, word: int) -> None:
     length = peek(header, LENGTH)
     if length == peek(header, CAPACITY):
-        _reserve(header, 0)
+        reserve(header, 0)
     poke(peek(header, ITEMS), length, word)
     poke(header, LENGTH, unchecked("add", length, 1))
 
@@ -94,7 +94,7 @@ def append(header: int, word: int) -> None:
 def extend(header: int, other: int) -> None:
     length, added = peek(header, LENGTH), peek(other, LENGTH)
     if length + added > peek(header, CAPACITY):
-        _reserve(header, length + added)
+        reserve(header, length + added)
     target, source = _after(peek(header, ITEMS), length), peek(other, ITEMS)
     if added > 12:
         c_call("memcpy", target, source, added << 3)
@@ -112,7 +112,7 @@ def repeat(header: int, start: int, times: int, steps: list[int]) -> None:
     if start < 0 or filled < 0 or times < 1 or filled % columns:
         raise ValueError
     if total > peek(header, CAPACITY):
-        _reserve(header, total)
+        reserve(header, total)
     for step in steps:
         if abs(step) * times > 1 << 60:
             raise OverflowError

@@ -78,7 +78,7 @@ class Builder:
         #: The most threads that any op uses.
         self.threads = 1
         #: The figures of each step, as `reports` lays them out.
-        self.figures = lasting(list[float]())
+        self.figures = lasting(list[float](), 256)
 
     def adopt(self, setting: Setting) -> None:
         """Build the next ops in this arithmetic."""

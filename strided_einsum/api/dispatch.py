@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from math import gcd
 from operator import attrgetter
 from typing import Any
@@ -142,6 +143,9 @@ def contract(args: Sequence[Any], options: dict[str, Any]) -> Any:
         if isinstance(x, tensor):
             return _tensors().contract(subscripts, operands, out, alpha, beta, options)
     for x in others:
+        if type(x).__module__ == "cupy" and _has_torch_on_gpus():
+            front_end = load(f"{__package__}.cupy_arrays")
+            return front_end.contract(subscripts, operands, out, alpha, beta, options)
         if (xp := namespace_of(x)) is not None:
             if out is not None or beta != 0:
                 raise TypeError(f"out needs NumPy arrays or torch tensors, not {type(x).__name__}")
@@ -202,6 +206,12 @@ def _described(operands: Sequence[Array], scaling: Any) -> Any:
 
 def _tensors() -> Any:
     return load("strided_einsum.autograd.tensors")
+
+
+@cache
+def _has_torch_on_gpus() -> bool:
+    """Our GPU kernels take their memory and streams from torch."""
+    return find_spec("torch") is not None and bool(load("torch").cuda.is_available())
 
 
 if "torch" in sys.modules:

@@ -14,7 +14,7 @@ from ..ir.binding import Array, Binding, Prepared, Runner, Target
 from ..ir.dtypes import ITEM_BYTES
 from ..ir.graph import Graph
 from ..system import workspace
-from . import cpu
+from . import blas, cpu
 from .array.interpreter import Estimate, Interpreted, Interpreter
 from .casts import with_casts
 from .cpu.runner import CpuPrepared, CpuRunner
@@ -35,6 +35,7 @@ _BRIEF_SECONDS = 1e-3
 _CPU_PREPARED: Object = CpuPrepared
 _CPU_RUNNER: Object = CpuRunner
 _Interpreted: Object = Interpreted
+_bind_blas: Object = blas.bind
 _borrow: Object = workspace.borrow
 
 
@@ -54,7 +55,8 @@ def prepare(graph: Graph, target: Target, engine: str) -> Prepared:
     if graph.semiring != "sum-product" and name == "cpu":
         return either.compiled
     few = _GENERAL_NODES if name == "gpu" else 1
-    return either if engine == "auto" and len(graph.nodes) <= few else either.compiled
+    has_choice = len(graph.nodes) <= few or (name == "cpu" and blas.may_suit(graph, target))
+    return either if engine == "auto" and has_choice else either.compiled
 
 
 def bind(prepared: Held[Prepared], binding: Held[Binding]) -> Held[Runner]:
@@ -109,11 +111,23 @@ class _EitherOnGpu(_Either):
 
 
 class _EitherOnCpu(_Either):
-    """Leaves one small node to the library."""
+    """Leaves to the library one small node, and large plain products if its BLAS is faster."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph, target)
+        self._is_node = len(graph.nodes) == 1
+
+    @cached_property
+    def _suits_blas(self) -> bool:
+        return blas.may_suit(self._graph, self._target)
 
     def bind(self, binding: Held[Binding]) -> Held[Runner]:
         sizes: Sequence[int] = binding[0]
-        if prod([min(float(n), _SMALL_MULTIPLICATIONS) for n in sizes]) < _SMALL_MULTIPLICATIONS:
+        points = prod([float(n) for n in sizes])
+        if points > blas.LEAST_MULTIPLICATIONS and self._suits_blas:
+            if (theirs := _bind_blas(self._interpreter, binding)) is not None:
+                return theirs  # type: ignore[no-any-return]
+        if points < _SMALL_MULTIPLICATIONS and self._is_node:
             estimate: Estimate = self._interpreter.estimates[0]
             seconds, loops = estimate(sizes)
             if seconds < _SMALL_SECONDS:
@@ -133,7 +147,11 @@ class _EitherOnCpu(_Either):
     def _gram(self) -> Prepared | None:
         """The graph of a pair, for calls in which the two operands are one array."""
         graph = self._graph
-        if len(graph.inputs) != 2 or {x.dtype for x in graph.inputs} != {graph.dtype}:
+        if (
+            len(graph.inputs) != 2
+            or len(graph.nodes) > 1
+            or {x.dtype for x in graph.inputs} != {graph.dtype}
+        ):
             return None
         reads = tuple([read._replace(value=0) for read in graph.nodes[0].reads])
         nodes = (graph.nodes[0]._replace(reads=reads),)

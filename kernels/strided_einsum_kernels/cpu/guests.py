@@ -43,7 +43,9 @@ def choose(f: Function, roster: Value, kind: Value, threads: Value, visit: Value
     end, none = first + roster[COUNT] * (LIBRARY_WORDS * WORD), f.word(0)
     with f.loop(first, end, LIBRARY_WORDS * WORD, [none, none, none]) as each:
         library, (spinning, count, unknown) = each.index, each.carried
-        with f.when(stale):
+        # torch's operations come in runs, so its threads are worth waking if they have run lately.
+        is_torch_s = library[KIND].compare("eq", OPENMP).op("and", kind.compare("eq", OPENMP))
+        with f.when(stale.op("and", is_torch_s.op("xor", 1))):
             _has_run(f, library, stack)
         runs = _has_run(f, library, stack)
         alive = f.load("i32", library[ALIVE]).compare("ne", 0)

@@ -28,7 +28,7 @@ TRIED = {"sm_90"}
 
 
 @cache
-def _warn(cause: str, device: str, others: str = "torch's own operations") -> None:
+def warn(cause: str, device: str, others: str = "torch's own operations") -> None:
     message = f"strided_einsum: {cause}, so {others} run on {device}, more slowly"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -83,7 +83,7 @@ class Guarded:
         return _Guard(self, binding, runner, unfit)
 
     def on_torch(self, binding: Binding, cause: str) -> Runner:
-        _warn(cause, self.target.device)
+        warn(cause, self.target.device)
         return self.interpreter.bind(binding)
 
 
@@ -111,7 +111,7 @@ class _Guard:
             # The caller has been told the layout of the outputs.
             binding = self._binding._replace(output_strides=tuple(runner.output_strides))
             if self._unfit is None:
-                _warn(str(error), guarded.target.device, "other kernels")
+                warn(str(error), guarded.target.device, "other kernels")
                 runner = guarded.bind(binding)
             elif error.blocks in (None, *self._unfit) or len(self._unfit) >= _MOST_UNFIT:
                 runner = guarded.on_torch(binding, str(error))

@@ -8,11 +8,29 @@ import torch
 from strided_einsum_kernels.gpu import split as kernels
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .errors import describe
+from .fallback import warn
+
+#: Why the kernels have failed in this process, if they have.
+_failures: list[str] = []
 _SIDE, _TILE, _WORDS = kernels.SIDE.value, kernels.TILE.value, kernels.WORDS.value
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, adds: bool) -> None:
     """`c = a @ b`, or `c += a @ b`, on batches of matrices. `a` and `b` may be lazy conjugates."""
+    if not _failures:
+        try:
+            return _multiply(a, b, c, adds)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            _failures.append(cause := f"the split GEMM cannot be used ({describe(error)})")
+            warn(cause, str(c.device), "the vendor's products")
+    torch.baddbmm(c := c.detach(), a.detach(), b.detach(), beta=int(adds), out=c)
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, adds: bool) -> None:
+    """Every kernel is compiled before `c` is written."""
     if c.stride(1) < c.stride(2):
         a, b, c = b.mT, a.mT, c.mT
     parts, (batch, m, n) = 1 + c.is_complex(), c.shape
@@ -26,8 +44,10 @@ def multiply(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, adds: bool) -> N
     target = _reals(c), m, n * parts, *[stride * parts for stride in c.stride()]
     redo = torch.empty(tiles := batch * down * across, dtype=torch.int32, device=c.device)
     shared = target, redo, down, across, depth
+    exactly = first, second, *shared, how_a, how_b, parts, adds
+    kernels.exact[(0,)](*exactly)
     kernels.product[(tiles,)](*planes, *shared, parts, adds, num_warps=8, num_stages=3)
-    kernels.exact[(4 * tiles,)](first, second, *shared, how_a, how_b, parts, adds)
+    kernels.exact[(4 * tiles,)](*exactly)
 
 
 def _reals(x: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from on_gpu import GPU, INTERPRETED, plan_for
 from support.libraries import DEVICE, cases
 
 import strided_einsum as se
-from strided_einsum.backends.gpu import general, matrices, split
+from strided_einsum.backends.gpu import fallback, general, matrices, split
 from strided_einsum.model.gpu.hardware import GPUS
 
 pytestmark = [
@@ -93,3 +93,16 @@ def test_the_model_splits_only_long_single_sums(monkeypatch, card, dtype, k, spl
     se.release_memory()
     assert (plan.steps()[0].kernel == "split") == splits
     assert not splits or plan.info.peak_bytes >= 2 * a.nbytes
+
+
+@cases("adds", [False, True])
+@cases("kernel", ["measure", "product", "exact"])
+def test_torch_a_kernel_that_fails_gives_way_to_the_vendor(monkeypatch, kernel, adds):
+    monkeypatch.setattr(split, "_failures", [])
+    monkeypatch.setattr(split.kernels, kernel, None)
+    fallback.warn.cache_clear()
+    a, b, c = [drawn("normal", x, torch.float32) for x in [(1, M, K), (1, K, N), (1, M, N)]]
+    want = a @ b + adds * c
+    with pytest.warns(RuntimeWarning, match="split GEMM cannot be used"):
+        split.multiply(a, b, c, adds)
+    torch.testing.assert_close(c, want, atol=1e-3, rtol=1e-4)

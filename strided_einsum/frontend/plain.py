@@ -55,7 +55,7 @@ def bound(request: Object, shapes: Extents, strides: Extents, threads: int) -> O
 
 def settled(request: Object, shapes: Extents, strides: Extents, threads: int) -> Object:
     """That call's operation and binding, or None."""
-    if any([0 in own for own in strides]):
+    if any([n > 1 and not s for shape, own in zip(shapes, strides) for n, s in zip(shape, own)]):
         return None
     for form in _forms(request, ()):
         outline: Outline | None = form.outline

@@ -1,11 +1,15 @@
 """Planning code gives the same answers as machine code and in the interpreter."""
 
+from __future__ import annotations
+
 import heapq
 import math
+import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
-from strided_einsum_kernels.native import compiled
+from strided_einsum_kernels.native import Object, compiled
 from support.libraries import cases
 
 
@@ -50,6 +54,13 @@ def entry(values: list[int], position: int) -> int:
     return values[position]
 
 
+def visit(owner: Object, callback: Object) -> Object:
+    extents: list[int] = owner.extents
+    if callback is None:
+        return None
+    return owner, [callback(owner, 2 * n) for n in extents]
+
+
 def plain(value):
     return [plain(x) for x in value] if isinstance(value, list | tuple) else value
 
@@ -76,3 +87,22 @@ def test_errors_are_python_s(position, error):
         compiled(entry)([1, 2, 3], position)
     with pytest.raises(ZeroDivisionError):
         compiled(arithmetic)(1, 0)
+
+
+def test_objects_keep_their_counts_of_references():
+    owner, seen = SimpleNamespace(extents=[3, 400]), []
+    before = sys.getrefcount(owner), sys.getrefcount(owner.extents)
+    for _ in range(50):
+        assert compiled(visit)(owner, lambda _, n: n + 0.5) == (owner, (6.5, 800.5))
+        assert compiled(visit)(owner, None) is None
+        with pytest.raises(ZeroDivisionError):
+            compiled(visit)(owner, lambda _, n: seen.append(n) or 1 / (n - 800))
+    assert seen == [6, 800] * 50  # what has raised is not started again
+    assert (sys.getrefcount(owner), sys.getrefcount(owner.extents)) == before
+
+
+def test_a_callback_may_enter_the_same_code():
+    def inner(_, n):
+        return compiled(visit)(SimpleNamespace(extents=range(n * 100)), lambda _, m: m)[1][-1]
+
+    assert compiled(visit)(SimpleNamespace(extents=(1, 2)), inner)[1] == (398, 798)

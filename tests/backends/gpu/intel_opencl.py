@@ -1,7 +1,8 @@
 """A pytest plugin that runs Intel's compiled kernels on its OpenCL runtime for CPUs.
 
 They take the interpreter's place. `INTEL_OPENCL` names the runtime's library, and `.ci/intel` sets
-everything up. A CPU has no DPAS, so products are compiled to plain multiplications.
+everything up. A CPU has no DPAS, so products are compiled to plain multiplications. Tensors get
+the high addresses of Intel's cards, whose top byte is dropped only where the CPU follows them.
 """
 
 import ctypes
@@ -15,12 +16,13 @@ import on_gpu
 import pytest
 from strided_einsum_kernels.gpu import build
 
-from strided_einsum.backends.gpu import binaries, fallback
+from strided_einsum.backends.gpu import binaries, fallback, runner
 from strided_einsum.model.gpu.hardware import GPUS
 
 OPENCL = ctypes.CDLL(os.environ["INTEL_OPENCL"])
 TARGET = old_intel.target(dpas=False)
 ANY_DEVICE, OP_EXTENSION, OP_EXECUTION_MODE, OP_CAPABILITY = 0xFFFFFFFF, 10, 16, 17
+HIGH = 0xFF << 56
 
 
 def call(name, *arguments):
@@ -80,8 +82,9 @@ def on_opencl(variant):
     def launch(programs, stream, *arguments):
         for i, (kind, x) in enumerate(zip(types, flat(arguments), strict=True)):
             if kind.startswith("*"):
-                call("clSetKernelArgSVMPointer", kernel, i, c_void_p(x))
+                call("clSetKernelArgSVMPointer", kernel, i, c_void_p(x & ~HIGH))
             else:
+                assert -(2**63) <= x < 2**63  # as Intel's launcher requires
                 value = {"i32": c_int32, "i64": c_int64}[kind](x)
                 call("clSetKernelArg", kernel, i, c_size_t(ctypes.sizeof(value)), byref(value))
         if metadata.shared:
@@ -90,8 +93,15 @@ def on_opencl(variant):
         call("clEnqueueNDRangeKernel", queue, kernel, 1, None, *sizes, 0, None, None)
         call("clFinish", queue)
 
-    return binaries.Binary(launch)
+    def write(programs, stream, table, words):
+        binaries._with_signed_words(launch)(programs, stream, table, words)
+        written = (ctypes.c_uint64 * len(words)).from_address(table)
+        assert list(written) == [x % 2**64 for x in words]
+        written[:] = [x & ~HIGH if given >= HIGH else x for x, given in zip(written, words)]
+
+    return binaries.Binary(write if variant == build.WRITE_WORDS else launch)
 
 
 binaries._interpreted, fallback._OLDEST_TRITON = on_opencl, (3, 3)
+runner._address = lambda tensor: tensor.data_ptr() and tensor.data_ptr() | HIGH
 on_gpu.GPU = replace(GPUS["b580"], units=2)

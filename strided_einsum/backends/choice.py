@@ -13,11 +13,10 @@ from strided_einsum_kernels.native import Held, Object
 from ..ir.binding import Array, Binding, Prepared, Runner, Target
 from ..ir.dtypes import ITEM_BYTES
 from ..ir.graph import Graph
-from ..system import workspace
 from . import blas, cpu
 from .array.interpreter import Estimate, Interpreted, Interpreter
 from .casts import with_casts
-from .cpu.runner import CpuPrepared, CpuRunner
+from .cpu.runner import BRIEF_SECONDS, CpuPrepared, CpuRunner
 
 #: One node that the library is predicted to finish in this time is not worth planning.
 _SMALL_SECONDS = 20e-6
@@ -29,14 +28,11 @@ _GRAM_SECONDS = 100e-6
 _SHORT_COPY, _SHORT_SUM = 1 << 20, 1 << 24
 #: More launches than so many nodes take are quicker as one graph of the driver's.
 _GENERAL_NODES = 12
-#: In this time a run cannot fill much memory.
-_BRIEF_SECONDS = 1e-3
 
 _CPU_PREPARED: Object = CpuPrepared
 _CPU_RUNNER: Object = CpuRunner
 _Interpreted: Object = Interpreted
 _bind_blas: Object = blas.bind
-_borrow: Object = workspace.borrow
 
 
 def backend_name(device: str, dtype: str, engine: str) -> str:
@@ -51,7 +47,7 @@ def prepare(graph: Graph, target: Target, engine: str) -> Prepared:
     name = backend_name(target.device, graph.dtype, engine)
     if name == "array":
         return Interpreter(graph, target)
-    either = (_EitherOnCpu if name == "cpu" else _EitherOnGpu)(graph, target)
+    either = (_EitherOnCpu if name == "cpu" else _EitherOnGpu)(graph, target, name)
     if graph.semiring != "sum-product" and name == "cpu":
         return either.compiled
     few = _GENERAL_NODES if name == "gpu" else 1
@@ -69,21 +65,20 @@ def bind(prepared: Held[Prepared], binding: Held[Binding]) -> Held[Runner]:
 
 
 def run(runner: Object, inputs: Object) -> Object:
-    """`runner(inputs)`, in the same way. A longer run may need memory to be freed for it."""
-    if type(runner) is _CPU_RUNNER and runner.predicted_seconds < _BRIEF_SECONDS:
-        outputs = CpuRunner.new_outputs(runner)
-        CpuRunner.fill(runner, inputs, outputs, _borrow(runner.workspace_bytes), 0)
-        return outputs
+    """`runner(inputs)`, in the same way."""
+    if type(runner) is _CPU_RUNNER and runner.predicted_seconds < BRIEF_SECONDS:
+        return CpuRunner.run(runner, inputs, None, 0)
     return runner(inputs)
 
 
 class _Either:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target = graph, target
+    def __init__(self, graph: Graph, target: Target, name: str) -> None:
+        self._graph, self._target, self._name = graph, target, name
+        self._is_node = len(graph.nodes) == 1
 
     @cached_property
     def compiled(self) -> Prepared:
-        backend = cpu if self._target.device == "cpu" else load(f"{__package__}.gpu")
+        backend = cpu if self._name == "cpu" else load(f"{__package__}.gpu")
         return with_casts(self._graph, self._target, backend)
 
     @cached_property
@@ -112,10 +107,6 @@ class _EitherOnGpu(_Either):
 
 class _EitherOnCpu(_Either):
     """Leaves to the library one small node, and large plain products if its BLAS is faster."""
-
-    def __init__(self, graph: Graph, target: Target) -> None:
-        super().__init__(graph, target)
-        self._is_node = len(graph.nodes) == 1
 
     @cached_property
     def _suits_blas(self) -> bool:

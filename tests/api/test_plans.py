@@ -37,7 +37,8 @@ def test_a_plan_takes_any_operands_of_its_equation(rng, lib, limit):
 def test_slices_and_limits_hold_at_other_extents(rng, options, slices):
     operands, p = make(rng, "np", [(5, 90), (90, 7), (7, 8)]), se.plan(EQ, *SHAPES, **options)
     se.release_memory()
-    agree(p(*operands), *expect(EQ, operands))
+    for _ in range(2):
+        agree(p(*operands), *expect(EQ, operands))
     assert [loop._windows.count >= slices for loop in cache.CALLS.values()] == [True]
 
 

@@ -20,6 +20,9 @@ from .spelling import Function, Sizes, kernel_of, roles, spelled
 
 #: Up to this many multiplications, `numpy.einsum`'s plain loops beat reshapes and a matmul.
 _LOOP_MULTIPLICATIONS, _LOOP_LABELS = 1000, 32
+#: A node that copies its reads takes about so many of the library's calls. A toy is not charged for
+#: them, so that it never waits for the planner to compile.
+_COPYING_CALLS, _TOY_MULTIPLICATIONS = 6, 4096
 
 
 class Interpreter:
@@ -80,6 +83,8 @@ class Estimate(NamedTuple):
         call, multiplication, element, loop, matmul, looped = self.rates
         batch, m, n, k, alone = [prod([sizes[c] for c in group]) for group in self.groups]
         points, elements = batch * m * n * k * alone, batch * (k * (m + n) * alone + m * n)
+        if self.copies and points > _TOY_MULTIPLICATIONS:
+            call *= _COPYING_CALLS
         loop /= max(min(sizes, default=2), 2)  # a loop starts for as few elements as that
         # Plain loops suit a node that visits no element twice, or a tiny one.
         if self.may_loop and points <= max(_LOOP_MULTIPLICATIONS, elements):

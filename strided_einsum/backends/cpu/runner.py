@@ -14,7 +14,7 @@ from strided_einsum_kernels.cpu.arithmetic import algebra_of
 from strided_einsum_kernels.cpu.entry import entry
 from strided_einsum_kernels.cpu.pool import MAX_THREADS
 from strided_einsum_kernels.dtypes import DTYPES
-from strided_einsum_kernels.native import Held, Object, compiled
+from strided_einsum_kernels.native import Held, Object, Tiered, compiled
 
 from ...ir.binding import Array, Binding, StepReport, Strides, Target
 from ...ir.dtypes import ITEM_BYTES
@@ -32,13 +32,15 @@ _PARTS = {"complex64": "float32", "complex128": "float64"}
 _SLOWER = {"log": 24, "max-plus": 3, "min-plus": 3, "max-product": 3}
 #: A graph whose extents multiply to more is likely to run on several threads.
 _SHARED_POINTS = 1e6
+#: In this time a run cannot fill much memory.
+BRIEF_SECONDS = 1e-3
 
 _ADDRESSES: Object = variants.ADDRESSES
 _Binding: Object = Binding
-_give_back: Object = workspace.give_back
 _linked: Object = variants.linked
 _new: Object = tuple.__new__
 _team: Object = teams.team
+_workspace: Object = workspace
 
 
 class CpuPrepared:
@@ -60,7 +62,7 @@ class CpuPrepared:
         self.running = makers, entry(on_arrays), None if on_arrays else results.address_getter()
 
     def bind(self, binding: Held[Binding]) -> Held[CpuRunner]:
-        """This compiles, as do the runner's `new_outputs` and `fill`."""
+        """This compiles, as does the runner's `run`."""
         sizes, strides, layouts, most = binding
         threads = int(most)
         if threads > MAX_THREADS:
@@ -113,31 +115,39 @@ class CpuRunner(NamedTuple):
     def __call__(
         self, inputs: Sequence[Array], outputs: Sequence[Array] | None = None, beta: Any = None
     ) -> Sequence[Array]:
-        try:
-            outputs = outputs or self.new_outputs()
-            memory = workspace.borrow(self.workspace_bytes)
-        except (MemoryError, RuntimeError):  # torch raises the second
-            workspace.release()
-            outputs = outputs or self.new_outputs()
-            memory = workspace.borrow(self.workspace_bytes)
         beta_at = 0
         if beta is not None:
             beta_at = (factor := np.array(beta, self.prepared.graph.dtype)).ctypes.data  # noqa: F841
-        self.fill(inputs, outputs, memory, beta_at)
+        if self.predicted_seconds < BRIEF_SECONDS:
+            return _RUN.run(self, inputs, outputs, beta_at)  # type: ignore[no-any-return]
+        try:
+            outputs = outputs or self._new_outputs()
+            memory = workspace.borrow(self.workspace_bytes)
+        except (MemoryError, RuntimeError):  # torch raises the second
+            workspace.release()
+            outputs = outputs or self._new_outputs()
+            memory = workspace.borrow(self.workspace_bytes)
+        self._fill(inputs, outputs, memory, beta_at)
         return outputs
 
-    def new_outputs(self) -> Object:
+    def run(self: Object, inputs: Object, outputs: Object, beta_at: int) -> Object:
+        """A brief run, which needs no memory to be freed for it."""
+        outputs = outputs or CpuRunner._new_outputs(self)
+        CpuRunner._fill(self, inputs, outputs, _workspace.borrow(self.workspace_bytes), beta_at)
+        return outputs
+
+    def _new_outputs(self) -> Object:
         running, _, _, shapes, strides, _, _, _, _ = self
         return [results.new(x, shape, own) for x, shape, own in zip(running[0], shapes, strides)]
 
-    def fill(self, inputs: Object, outputs: Object, memory: Object, beta_at: int) -> None:
+    def _fill(self, inputs: Object, outputs: Object, memory: Object, beta_at: int) -> None:
         """Run in the borrowed `memory`, and give that back."""
         (_, enter, address), code, team, _, _, _, _, _, _ = self
         tensors = [*inputs, *outputs]
         if address is not None:
             tensors = [address(x) for x in tensors]
         enter(code, team, memory.address, beta_at, *tensors)
-        _give_back(memory)
+        _workspace.give_back(memory)
 
     def report(self) -> list[StepReport]:
         own = self.prepared
@@ -145,3 +155,4 @@ class CpuRunner(NamedTuple):
 
 
 _CpuRunner: Object = CpuRunner
+_RUN = Tiered(CpuRunner.run)

@@ -210,7 +210,7 @@ def check_case(seed):
 @pytest.mark.parametrize("first", range(FIRST, END, BATCH))
 def test_forced_routes(first, monkeypatch):
     monkeypatch.setattr(workspace, "borrow", GuardedWorkspace)
-    monkeypatch.setattr("strided_einsum.backends.cpu.runner._give_back", lambda memory: None)
+    monkeypatch.setattr(workspace, "give_back", lambda memory: None)
     for seed in range(first, first + BATCH):
         try:
             with np.errstate(all="ignore"):

@@ -17,6 +17,8 @@ from ..ir.equation import Subscripts
 
 #: Asks DLPack for no waiting: all work is on CuPy's current stream.
 _NO_STREAM = -1
+#: Every stream that a call has run on. torch's allocator would abort if one were destroyed.
+_STREAMS: dict[int, Any] = {}
 
 
 def contract(
@@ -39,8 +41,8 @@ def contract(
     target = None if out is None else _forwards(out)
     operands = [x if is_number(x) else _tensor(_forwards(x)) for x in arrays]
     call = subscripts, operands, None if out is None else _tensor(target), alpha, beta, options
-    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
-    if stream == torch._C._cuda_getCurrentRawStream(device):  # type: ignore[attr-defined]
+    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+    if stream.ptr == torch._C._cuda_getCurrentRawStream(device):  # type: ignore[attr-defined]
         result = tensors.contract(*call)
     else:
         with torch.cuda.stream(_stream(stream, device)):
@@ -56,10 +58,11 @@ _torch_dtype = lru_cache(as_dtype)
 _cupy_dtype = lru_cache(lambda dtype: cupy.dtype(dtype_name(dtype)))
 
 
-def _stream(handle: int, device: int) -> Any:
-    return (
-        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
-    )
+def _stream(stream: Any, device: int) -> Any:
+    if not stream.ptr:
+        return torch.cuda.default_stream(device)
+    _STREAMS[stream.ptr] = stream
+    return torch.cuda.ExternalStream(stream.ptr, device)
 
 
 def _forwards(array: Any) -> Any:

@@ -51,7 +51,7 @@ class Training:
             or without_diagonals(graph)[1]
         )
         self.nests, self.small_work = Nests.of(graph), function.small_work(operation, True)
-        self.tapes = Tapes.of(graph, wanted)
+        self.tapes, self.asking_work = Tapes.of(graph, wanted), function.asking_work(operation)
         self.most_taped = _MOST_TAPE_BYTES / ITEM_BYTES.get(graph.dtype, 16)
         #: The input that no gradient reads, or -1.
         self.sole = wanted[0] if len(wanted) == 1 and is_linear(graph, wanted) else -1
@@ -104,7 +104,7 @@ class _Step(NamedTuple):
     binding: Binding
     forward: Any
     runners: dict[bytes, Any]
-    work: float
+    asks: bool
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return (_apply(self, *tensors),)
@@ -137,7 +137,7 @@ def job(operation: Object, binding: Object, wanted: Object) -> Object:
     free: Object = None
     layouts = (layouts[0], *[free for _ in tape])
     forward = Operation.bind(passes.forward, _new(_Binding, (extents, strides, layouts, threads)))
-    return _new(_STEP, (passes, binding, forward, _dict(), work))
+    return _new(_STEP, (passes, binding, forward, _dict(), work > training.asking_work))
 
 
 def _forward(ctx: Object, step: Object, tensors: Object) -> Object:
@@ -198,7 +198,7 @@ class EagerContraction(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Any) -> Any:
         step, saved = ctx.step, ctx.saved_tensors
         training = step.passes.training
-        asked = function.asked_of(ctx, training.wanted, step.work, len(step.binding[1]))
+        asked = function.asked_of(ctx, training.wanted) if step.asks else training.wanted
         if cotangent is not None and asked is training.wanted:
             if gradients := _BACKWARD.run(step, saved, cotangent):
                 return gradients

@@ -22,8 +22,9 @@ from .sized import Sized
 #: A few nodes with less `Sized.work` than this cost less as torch's operations than a `Function`
 #: does: in an eager call, and under a transform or a compiler.
 _FEW_NODES, _EAGER_WORK, _TRANSFORMED_WORK = 3, 1 << 19, 1 << 22
-#: Asking autograd whether it needs a gradient can take 8 µs, so it takes this much work for each.
-_ASKING_WORK = 1 << 24
+#: Asking autograd whether it needs a gradient can take 20 µs. This much work repays that for one
+#: input, on the CPU and on a GPU.
+_ASKING_WORK = 1 << 24, 1 << 31
 #: A staged pass on the CPU frees a larger workspace: kept, it would lie beside the next whole tape.
 _KEPT_WORKSPACE_BYTES = 64 << 20
 
@@ -122,8 +123,8 @@ class Contraction(torch.autograd.Function):
         visit, held = ctx.visit, [ctx.saved_tensors]
         count = len(visit.sized.graph.inputs)
         asked = visit.wanted or tuple([i for i in range(count) if ctx.needs_input_grad[i + 1]])
-        if visit.is_bare:
-            asked = asked_of(ctx, asked, visit.sized.work, count)
+        if visit.is_bare and visit.sized.work > asking_work(visit.sized.operation):
+            asked = asked_of(ctx, asked)
 
         def layout(i: int) -> Strides | None:
             return ctx.sole if held[0][i] is None else _layout(held[0][i], visit)
@@ -157,9 +158,14 @@ class Contraction(torch.autograd.Function):
 apply_bare = private.bare_apply(Contraction)
 
 
-def asked_of(ctx: Any, wanted: tuple[int, ...], work: float, inputs: int) -> tuple[int, ...]:
+def asking_work(operation: Operation) -> int:
+    """From this work on, it pays to ask which gradients a backward pass needs."""
+    return len(operation.graph.inputs) * _ASKING_WORK[operation.target.device != "cpu"]
+
+
+def asked_of(ctx: Any, wanted: tuple[int, ...]) -> tuple[int, ...]:
     """`wanted` itself, unless the running backward pass needs only some of those gradients."""
-    if len(wanted) > 1 and work > inputs * _ASKING_WORK:
+    if len(wanted) > 1:
         edges = ctx.next_functions
         if len(asked := [i for i in wanted if private.asked_for(edges[i][0])]) < len(wanted):
             return tuple(asked) or wanted

@@ -1,11 +1,14 @@
 """CuPy's arrays on our GPU kernels. These need an NVIDIA card."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import strided_einsum as se
 
 cupy = pytest.importorskip("cupy")
+pytestmark = pytest.mark.filterwarnings("error:strided_einsum")
 cases = pytest.mark.parametrize
 
 
@@ -49,6 +52,8 @@ def test_work_is_in_the_order_of_the_current_stream():
         for _ in range(20):
             a = se.einsum("ab,bc->ac", a @ a / 2048, a) / 2048
         assert bool((a == 1).all())
+    gc.collect()
+    se.release_memory()  # frees tables that were used on that stream
 
 
 def test_the_plan_runs_our_kernels_and_refuses_a_foreign_out():

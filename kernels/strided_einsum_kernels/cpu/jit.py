@@ -25,6 +25,8 @@ llvm = load("llvmlite.binding")
 _Variant = ParamSpec("_Variant")
 #: The functions that kernels call, until LLVM has been told of them.
 _unlinked = platform.runtime_functions()
+#: The address of each module's function.
+_loaded: dict[str, int] = {}
 
 
 def cache_folder() -> Path:
@@ -96,28 +98,26 @@ def load_module(name: str, identity: str, make_ir: Callable[[], str]) -> int:
 
     `identity` must change whenever the IR would.
     """
-    path = _path(name, identity)
+    file = f"{name}-{_key(identity)}.o"
     with compiler:
-        if (code := _read(path)) is None:
+        if name in _loaded:
+            return _loaded[name]
+        if (code := _read(file)) is None:
             with uninterrupted():
-                _write(path, code := _compile(make_ir()))
+                _write(file, code := _compile(make_ir()))
         engine = _engine()[1]
         while _unlinked:
             symbol, function = _unlinked[0]
             llvm.add_symbol(symbol, ctypes.cast(function, ctypes.c_void_p).value)
             del _unlinked[0]
-        if not engine.get_function_address(name):
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-        return int(engine.get_function_address(name))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _loaded[name] = engine.get_function_address(name)
+        return _loaded[name]
 
 
 def is_cached(name: str, identity: str) -> bool:
-    return os.path.exists(_path(name, identity))
-
-
-def _path(name: str, identity: str) -> Path:
-    return cache_folder() / f"{name}-{_key(identity)}.o"
+    return os.path.exists(f"{_folder()}{name}-{_key(identity)}.o")
 
 
 def address_of(symbol: str) -> int:
@@ -146,20 +146,26 @@ def _engine() -> tuple[Any, Any]:
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return sha256(path.name.encode() + code).digest()
+@cache
+def _folder() -> str:
+    """With a separator at its end. pathlib would take as long as LLVM over loading a kernel."""
+    return os.path.join(cache_folder(), "")
 
 
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == _checksum(path, stored[32:]):
+def _checksum(file: str, code: bytes) -> bytes:
+    return sha256(file.encode() + code).digest()
+
+
+def _read(file: str) -> bytes | None:
+    with suppress(OSError), open(_folder() + file, "rb", buffering=0) as stream:
+        stored = stream.read()
+        if stored[:32] == _checksum(file, stored[32:]):
             return stored[32:]
     return None
 
 
-def _write(path: Path, code: bytes) -> None:
+def _write(file: str, code: bytes) -> None:
     """A reader that meets a half-written file fails the checksum, so no lock is needed."""
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        path.write_bytes(_checksum(path, code) + code)
+        os.makedirs(_folder(), 0o700, exist_ok=True)
+        Path(_folder(), file).write_bytes(_checksum(file, code) + code)

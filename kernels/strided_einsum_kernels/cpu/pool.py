@@ -21,8 +21,7 @@ _LINE = 16
 #: The open loop's ticket, op and frame; the threads that the running program wants, or 0; whether
 #: they are another library's; the caller's floating-point mode and core; and the seats filled.
 _OPEN, _RECORD, _FRAME, RUNNING, HOSTED, _MODE, CORE, _HIRED = range(_LINE, _LINE + 8)
-#: The last ticket; the workers started; and whether the last program ran on our own.
-_EPOCH, _STARTED, _OURS = range(2 * _LINE, 2 * _LINE + 3)
+_EPOCH, _STARTED = 2 * _LINE, 2 * _LINE + 1
 #: Each seat has two lines. One has the next block of its range, and whether a thread is inside the
 #: loop. The other has whether its worker sleeps, and the lock on which it does.
 _SEAT = 2 * _LINE
@@ -41,8 +40,6 @@ _FAN_OUT = 4
 jit.link_python(
     *[f"PyThread_{name}_lock" for name in ("allocate", "acquire", "release")],
     "PyThread_start_new_thread",
-    "PyLong_AsLongLong",
-    "Py_IncRef",
 )
 
 
@@ -56,7 +53,7 @@ def claim(f: Function, memory: Value, threads: Value, stack: Value) -> Value:
 
 
 def release(f: Function, memory: Value) -> None:
-    memory[_OURS], memory[HOSTED] = memory[HOSTED].op("xor", 1), 0
+    memory[HOSTED] = 0
     f.atomic("xchg", memory, RUNNING, 0)
 
 
@@ -70,17 +67,6 @@ def wake(f: Function, memory: Value, threads: Value, worker_address: Value) -> N
             f.call("PyThread_start_new_thread", "i64", worker_address, memory)
         memory[_HIRED] = threads - 1
     _ring_next(f, memory, f.word(0), threads)
-
-
-@jit.kernel(2)
-def rouse(f: Function) -> None:
-    """`rouse(memory, None)` wakes the first workers, so that they are there once a plan is made."""
-    boxed, _ = f.arguments
-    memory = f.call("PyLong_AsLongLong", "i64", boxed)
-    with f.when(memory[_OURS].compare("ne", 0)):
-        _ring_next(f, memory, f.word(0), memory[_HIRED] + 1)
-    f.call("Py_IncRef", "void", boxed)
-    f.result = boxed
 
 
 def help_once(f: Function, memory: Value, number: Value, seen: Value, stack: Value) -> Value:

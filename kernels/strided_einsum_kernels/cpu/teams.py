@@ -6,13 +6,12 @@ import ctypes
 import os
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import guests, jit, pool
+from . import guests, pool
 from .ir import Function, Value
 from .ops import CALLER, POOL, STATE, THREADS
 from .platform import HAS_GUESTS, at_fork, lasting_words
@@ -51,12 +50,6 @@ def team(library: str, predicted_seconds: float) -> int:
     if predicted_seconds > _GUEST_SECONDS:
         return _team(0)
     return _team(guests.OPENMP if library == "torch" else guests.OPENBLAS)
-
-
-@cache
-def rouser() -> Callable[[], Any]:
-    """What to call ahead of planning a program that is likely to want threads."""
-    return jit.python_function(pool.rouse(), ctypes.addressof(_memory))
 
 
 @cache

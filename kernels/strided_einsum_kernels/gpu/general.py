@@ -87,15 +87,15 @@ def _tile(a, b, c, program, first_k, last_k, buffers, words, S: tl.constexpr):
         k = start + tl.arange(0, S.block_k)
         in_a, in_b = _offsets(k, words, _K, 0)[None, :], _offsets(k, words, _K, 1)[:, None]
         if S.tensors[0].fast == K:
-            pointers = tile_of(a, in_a, rows, 0, 1, S)
+            of_a = tile_of(a, in_a, rows, 0, 1, S)
         else:
-            pointers = tile_of(a, rows, in_a, 0, 0, S)
-        x, x_imag = _read(pointers, (k < last_k)[None, :], words, 0, S)
+            of_a = tile_of(a, rows, in_a, 0, 0, S)
+        x, x_imag = _read(of_a, (k < last_k)[None, :], words, 0, S)
         if S.tensors[1].fast == N:
-            pointers = tile_of(b, columns, in_b, 1, 1, S)
+            of_b = tile_of(b, columns, in_b, 1, 1, S)
         else:
-            pointers = tile_of(b, in_b, columns, 1, 0, S)
-        y, y_imag = _read(pointers, (k < last_k)[:, None], words, 1, S)
+            of_b = tile_of(b, in_b, columns, 1, 0, S)
+        y, y_imag = _read(of_b, (k < last_k)[:, None], words, 1, S)
         real = dot(x.to(S.source.part), y.to(S.source.part), real, S)
         if S.source.is_complex:
             imag = dot(x, y_imag, imag, S)
@@ -126,9 +126,9 @@ def _lanes(a, b, c, program, first_k, last_k, buffers, words, S: tl.constexpr):
         pointers = tl.max_contiguous(a + in_a * S.tensors[0].element.words, [2 - AXIS, 1 + AXIS])
         real, imag = _read(pointers, (k < last_k)[:, None], words, 0, S)
         if words[_N] > 0:  # or there is no second input
-            pointers = b + in_b * S.tensors[1].element.words
-            pointers = tl.max_contiguous(pointers, [2 - AXIS, 1 + AXIS])
-            x, y = _read(pointers, (k < last_k)[:, None], words, 1, S)
+            others = b + in_b * S.tensors[1].element.words
+            others = tl.max_contiguous(others, [2 - AXIS, 1 + AXIS])
+            x, y = _read(others, (k < last_k)[:, None], words, 1, S)
             real, imag = multiply(real, imag, x, y, S)
         sum_real, sum_imag = add(sum_real, only((k < last_k)[:, None], real, S), S), sum_imag + imag
     c = advance(c, _offsets(results, words, _BATCH, 2), 2, S)

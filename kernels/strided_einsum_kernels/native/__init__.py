@@ -137,6 +137,6 @@ def _contents(name: str) -> tuple[bytes, dict[str, None]]:
             digest.update(repr(value).encode())
         elif isinstance(value, type | FunctionType):
             homes[value.__module__] = None
-        elif type(value) is ModuleType:
+        elif type(value) is ModuleType and value.__name__ != f"{name}.{key}":  # or any import adds
             homes[value.__name__] = None
     return digest.digest(), homes

@@ -68,9 +68,20 @@ class General:
         """The first use of a plain variant loads all, so that new extents never wait for one."""
         key = launch[0], launch[2], launch[4], scaled, tf32
         if (found := self._launchers.get(key)) is None:
-            family = self.family(launch, scaled, tf32)
-            found = self._launchers[key] = binaries(family, self.device)[family[0]].launch
+            stored = [self._stored.get(buffer, self.graph.dtype) for buffer in launch[2]]
+            shared = key[0], launch[2][0] < 0, *stored, *key[2:]
+            known = _launchers(self.gpu, self.device, self.graph.dtype, self.graph.semiring)
+            if (found := known.get(shared)) is None:
+                family = self.family(launch, scaled, tf32)
+                found = known[shared] = binaries(family, self.device)[family[0]].launch
+            self._launchers[key] = found
         return found
+
+
+@cache
+def _launchers(gpu: Gpu, device: torch.device, dtype: str, semiring: str) -> dict[Any, Any]:
+    """What all graphs share, since a variant takes long to hash."""
+    return {}
 
 
 @cache

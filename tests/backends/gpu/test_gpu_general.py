@@ -32,8 +32,10 @@ CALLS = [
 def on_the_gpu_backend(monkeypatch):
     plan_for(monkeypatch, GPU)
     monkeypatch.setattr(general, "_SHORT_SECONDS", 1.0)
+    general._launchers.cache_clear()
     se.release_memory()
     yield
+    general._launchers.cache_clear()
     se.release_memory()
 
 

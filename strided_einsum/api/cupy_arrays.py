@@ -41,7 +41,8 @@ def contract(
     target = None if out is None else _forwards(out)
     operands = [x if is_number(x) else _tensor(_forwards(x)) for x in arrays]
     call = subscripts, operands, None if out is None else _tensor(target), alpha, beta, options
-    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+    device = next(x.device.id for x in arrays if not is_number(x))
+    stream = cupy.cuda.get_current_stream(device)
     if stream.ptr == torch._C._cuda_getCurrentRawStream(device):  # type: ignore[attr-defined]
         result = tensors.contract(*call)
     else:

@@ -166,7 +166,8 @@ def contract(args: Sequence[Any], options: dict[str, Any]) -> Any:
     site, threads = (subscripts, options and freeze(options) or None), array_threads()
     target = None if out is None else checked_out(out)
     scaling = scaling_key(alpha, beta), None if out is None else _layout(target)
-    if (call := CALLS.get(key := (site, threads, scaling, *map(_layout, operands)))) is None:
+    call: Any = CALLS.get(key := (site, threads, scaling, *map(_layout, operands)))
+    if call is None:
         call = plan_arrays(site, operands, options, threads, (target, alpha, beta))
         keep(key, call, len(operands), True)
     result = call.scaled(operands, target, alpha, beta)

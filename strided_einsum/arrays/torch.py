@@ -188,8 +188,8 @@ def require_storage(tensors: Object) -> None:
 
 def _check_storages(tensors: Sequence[Array]) -> None:
     for position, x in enumerate(tensors):
-        if x.numel() and not x.untyped_storage().nbytes():
-            raise RuntimeError(f"tensor {position} has no memory: its storage has size 0")
+        if x.numel() and not (x.data_ptr() and x.untyped_storage().nbytes()):
+            raise RuntimeError(f"tensor {position} has no memory: its storage is empty")
 
 
 _refuse_freed: Object = _check_storages

@@ -25,6 +25,8 @@ _CLASSES = (torch.Tensor, torch.nn.Parameter)
 autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
 transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+#: Whether a tensor stands for zeros and has no memory, as the gradient of `sgn` does.
+is_zero: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 #: Tells a compiler that a comparison of symbolic extents holds.
 assume = torch._check
 _keys = _C._dispatch_keys

@@ -132,6 +132,8 @@ class Sized:
         if private.autocasting():
             with private.autocast_off():
                 return self.run(tensors)
+        if True in map(private.is_zero, tensors):
+            tensors = [torch.zeros_like(x) if private.is_zero(x) else x for x in tensors]
         if self.powers:
             return self._run_scaled(tensors)
         if True in map(_is_neg, tensors):

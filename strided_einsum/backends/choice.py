@@ -116,7 +116,7 @@ class _EitherOnCpu(_Either):
         sizes: Sequence[int] = binding[0]
         points = prod([float(n) for n in sizes])
         if points > blas.LEAST_MULTIPLICATIONS and self._suits_blas:
-            if (theirs := _bind_blas(self._interpreter, binding)) is not None:
+            if (theirs := _bind_blas(self._interpreter, binding, self._bind_compiled)) is not None:
                 return theirs  # type: ignore[no-any-return]
         if points < _SMALL_MULTIPLICATIONS and self._is_node:
             estimate: Estimate = self._interpreter.estimates[0]
@@ -127,6 +127,9 @@ class _EitherOnCpu(_Either):
         if runner.predicted_seconds > _GRAM_SECONDS and strides[0] == strides[-1]:
             return self._maybe_gram(runner, binding)
         return runner
+
+    def _bind_compiled(self, binding: Binding) -> Runner:
+        return self.compiled.bind(binding)
 
     def _maybe_gram(self, runner: Runner, binding: Binding) -> Runner:
         shapes = [[binding.sizes[c] for c in x.labels] for x in self._graph.inputs]

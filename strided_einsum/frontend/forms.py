@@ -209,9 +209,7 @@ class Form:
     @cached_property
     def _target(self) -> Target:
         options = self.options
-        # On the CPU only our own GEMM writes straight into an `out`.
-        gemm = "triton" if self.scaling.out is not None and self.device == "cpu" else options.gemm
-        return Target(self.library.NAME, self.device, gemm, options.path.spare_bytes)
+        return Target(self.library.NAME, self.device, options.gemm, options.path.spare_bytes)
 
 
 def _suits_torch(form: Form) -> bool:

@@ -71,7 +71,7 @@ class Layout(NamedTuple):
     #: The result is in Fortran order if these terms' operands all are; never, if this is None.
     deciding: Sequence[Sequence[int]] | None
 
-    def __call__(self, sizes: Sequence[int], strides: Sequence[Strides]) -> Strides | None:
+    def __call__(self, sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> Strides | None:
         shape = [sizes[c] for c in self.output]
         if self.pairs and 1 not in shape:
             for axes in self.pairs:

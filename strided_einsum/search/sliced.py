@@ -221,11 +221,13 @@ class _Chain:
         objective = replace(self.objective, limit=target)
         found, self._went_jointly = list[Costs](), True
         for run in range(runs):
-            tree, hot = self.start, self.draw.choice([1, 1.5, 2.5])
-            if run > _FRESH_RUNS * runs:
+            tree, hot, aim = self.start, self.draw.choice([1, 1.5, 2.5]), objective
+            if run <= _FRESH_RUNS * runs and self._cuts >= _DEEP_CUTS and runs > 2:
+                aim = Objective(limit=target)  # without traffic, more runs find the best shape
+            elif run > _FRESH_RUNS * runs:
                 tree, hot = self.draw.choice(found[:_PARENTS]).tree, self.draw.choice([1.5, 2.5, 4])
             schedule = Schedule(hot, 9, each.effort / board.sweep_seconds, each.seconds, self.stop)
-            tree = anneal_sliced(board, tree, objective, schedule, self.draw.getrandbits(63))
+            tree = anneal_sliced(board, tree, aim, schedule, self.draw.getrandbits(63))
             yield (fitted := slice_to_fit(tree, self.limits, self.objective, most=_HOPELESS_SLICES))
             found = sorted([*found, fitted], key=lambda costs: costs.total(self.objective))
             self._spent += min(each.effort, each.seconds)

@@ -360,3 +360,11 @@ def test_drawn_networks_large_enough_to_be_fused(seed):
     wanted = [x.requires_grad_() for i, x in enumerate(operands) if not i or rng.random() < 0.7]
     got, want = (se.einsum(eq, *operands, optimize=path, engine=e) for e in ("compiled", "array"))
     same_gradients(got, want, wanted)
+
+
+@pytest.mark.parametrize("side", [6, 100])
+def test_a_cotangent_may_be_zeros_without_memory(side):
+    operands = [torch.randn(side, side, device=DEVICE, requires_grad=True) for _ in range(3)]
+    for _ in range(3):
+        total = se.einsum("ij,jk,kl->il", *operands, engine="compiled").sgn().sum()
+        assert not any([x.any() for x in torch.autograd.grad(total, operands)])

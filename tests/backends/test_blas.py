@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.libraries import both
 from support.operands import make
+from threadpoolctl import threadpool_limits
 
 import strided_einsum as se
 from strided_einsum.backends import blas
@@ -43,7 +44,29 @@ def test_only_large_products_without_copies_go_to_it(rng, lib, equation, shapes,
 
 @pytest.mark.parametrize(
     "options",
-    [dict(threads=99), dict(memory_limit="1GB"), dict(engine="compiled"), dict(gemm="triton")],
+    [dict(threads=99), dict(memory_limit="1GB"), dict(engine="compiled")],
 )
 def test_options_that_it_cannot_keep_stay_on_our_kernels(options):
     assert not on_blas("ik,kj->ij", (400, 400), (400, 400), **options)
+
+
+def test_torch_a_cap_on_threads_and_a_fork_keep_off_torch_s_threads(monkeypatch):
+    import torch
+
+    a = torch.ones(20, 20, 400)
+    with torch.no_grad():
+        result = se.einsum("abj,cdj->abcd", a, a + 1)
+    result += torch.ones(20, requires_grad=True)
+    assert (result == 801).all()
+
+    monkeypatch.setattr(blas.Interpreted, "__call__", None)
+    with threadpool_limits(1, user_api="blas"):
+        assert torch.get_num_threads() == 1 or (se.einsum("abj,cdj->abcd", a, a + 1) == 800).all()
+    monkeypatch.setattr(blas, "_is_fork", lambda process: True)
+    assert torch.get_num_threads() == 1 or (se.einsum("abj,cdj->abcd", a, a + 1) == 800).all()
+
+
+def test_an_out_is_written_in_place(monkeypatch):
+    monkeypatch.setattr(blas.Interpreted, "__call__", None)
+    a = np.ones((400, 400))
+    assert (se.einsum("ik,kj->ij", a, a + 1, out=np.empty_like(a)) == 800).all()

@@ -43,9 +43,6 @@ _FETCHES, _ADDS, _FETCHES_C, _LEG_BYTES = range(7, 11)
 _OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = range(11, 21, 2)
 #: The terms between two rounds of prefetches.
 _LEG = 16
-import os
-
-EX = [int(os.environ.get("AH", 0))]
 
 
 #: From this many terms on, a sum is long enough to hide fetching C.
@@ -154,7 +151,6 @@ def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Val
     """The tile's vectors, column by column."""
     record, math = f.arguments[0], Arithmetic(f, tile.algebra, tile.lanes)
     parts = 1 if tile.b == B_NONE else math.parts
-    AH = EX[0]
     b_rows = [row[IN_B] for row in rows] if tile.b_per_row else [f.word(0)]
 
     def factors(address: Value) -> list[Value]:
@@ -167,11 +163,6 @@ def _sum(f: Function, tile: Tile, a: list[Value], b: list[Value], rows: list[Val
         with f.loop(first, end, _ENTRY, totals) as term:
             a_offset, b_offset = term.index[IN_A], term.index[IN_B]
             vectors = [_load(f, math, row + a_offset, tile.lead_a) for row in a]
-            if AH and tile.b == B_SCALAR:
-                ahead = (term.index + AH * _ENTRY)[IN_A]
-                for row in a:
-                    for offset in range(0, math.lanes * math.item_bytes, LINE_BYTES):
-                        f.prefetch(row + ahead + offset, level=1)
             updated = list(term.carried)
             if tile.b == B_NONE:
                 updated = [math.add(total, x) for total, x in zip(updated, vectors)]

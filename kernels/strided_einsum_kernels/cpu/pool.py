@@ -21,7 +21,9 @@ _LINE = 16
 #: The open loop's ticket, op and frame; the threads that the running program wants, or 0; whether
 #: they are another library's; the caller's floating-point mode and core; and the seats filled.
 _OPEN, _RECORD, _FRAME, RUNNING, HOSTED, _MODE, CORE, _HIRED = range(_LINE, _LINE + 8)
-_EPOCH, _STARTED = 2 * _LINE, 2 * _LINE + 1
+#: The last ticket; the workers started; how many of our own threads the last program wanted; and
+#: how many are to be woken ahead of the next.
+_EPOCH, _STARTED, _LAST, _CALLED = range(2 * _LINE, 2 * _LINE + 4)
 #: Each seat has two lines. One has the next block of its range, and whether a thread is inside the
 #: loop. The other has whether its worker sleeps, and the lock on which it does.
 _SEAT = 2 * _LINE
@@ -40,6 +42,8 @@ _FAN_OUT = 4
 jit.link_python(
     *[f"PyThread_{name}_lock" for name in ("allocate", "acquire", "release")],
     "PyThread_start_new_thread",
+    "PyLong_AsLongLong",
+    "Py_IncRef",
 )
 
 
@@ -53,7 +57,8 @@ def claim(f: Function, memory: Value, threads: Value, stack: Value) -> Value:
 
 
 def release(f: Function, memory: Value) -> None:
-    memory[HOSTED] = 0
+    memory[_LAST] = f.select(memory[HOSTED].compare("eq", 0), memory[RUNNING], f.word(0))
+    memory[HOSTED], memory[_CALLED] = 0, 0
     f.atomic("xchg", memory, RUNNING, 0)
 
 
@@ -67,6 +72,17 @@ def wake(f: Function, memory: Value, threads: Value, worker_address: Value) -> N
             f.call("PyThread_start_new_thread", "i64", worker_address, memory)
         memory[_HIRED] = threads - 1
     _ring_next(f, memory, f.word(0), threads)
+
+
+@jit.kernel(2)
+def rouse(f: Function) -> None:
+    """A built-in that wakes the last program's workers, to be there once the next is planned."""
+    boxed, _ = f.arguments
+    memory = f.call("PyLong_AsLongLong", "i64", boxed)
+    memory[_CALLED] = threads = memory[_LAST]
+    _ring_next(f, memory, f.word(0), threads)
+    f.call("Py_IncRef", "void", boxed)
+    f.result = boxed
 
 
 def help_once(f: Function, memory: Value, number: Value, seen: Value, stack: Value) -> Value:
@@ -174,6 +190,7 @@ def worker(f: Function) -> None:
     with f.when(bell.compare("ne", 0)):
         wait()  # takes the new lock, so that the next wait blocks
         with f.loop(0, -1):
+            _ring_next(f, memory, number, memory[_CALLED])
             platform.leave_core(f, memory[CORE], stack)
             with f.loop(0, -1, 1, [f.word(0), f.word(0)]) as spin:
                 (seen, idle), (threads, hosted) = spin.carried, demand()

@@ -6,12 +6,13 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import guests, pool
+from . import guests, jit, pool
 from .ir import Function, Value
 from .ops import CALLER, POOL, STATE, THREADS
 from .platform import HAS_GUESTS, at_fork, lasting_words
@@ -53,6 +54,12 @@ def team(library: str, predicted_seconds: float) -> int:
 
 
 @cache
+def rouser() -> Callable[[], Any]:
+    """What to call ahead of planning a program that is likely to want threads."""
+    return jit.python_function(pool.rouse(), ctypes.addressof(_memory))
+
+
+@cache
 def _team(kind: int) -> int:
     words = lasting_words(_WORDS)
     words[_MEMORY], words[_WORKER] = ctypes.addressof(_memory), pool.worker()
@@ -76,7 +83,7 @@ def _find_libraries() -> None:
 
 def _enlist(kind: int, library: ctypes.CDLL) -> None:
     found: list[Any] = [getattr(library, name, None) for name in _SYMBOLS[kind]]
-    if not all(found) or (kind == guests.OPENMP and _was_forked()):
+    if not all(found) or (kind == guests.OPENMP and was_forked()):
         return
     invite, size, alive = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in found]
     clock = _sleepers_clock(size) if kind == guests.OPENBLAS else 0
@@ -100,7 +107,7 @@ def _sleepers_clock(variable: int) -> int:
     return 0
 
 
-def _was_forked() -> bool:
+def was_forked() -> bool:
     """Whether this process is a copy of another, whose OpenMP threads it would wait for in vain."""
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ _ELEMENTS = {dtype: Element(i, ITEM_BYTES[dtype]) for i, dtype in enumerate(DTYP
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 #: How many times longer than a multiply-add a term takes, if that is more than twice.
 _SLOWER = {"log": 24, "max-plus": 3, "min-plus": 3, "max-product": 3}
+#: A graph whose extents multiply to more is likely to run on several threads.
+_SHARED_POINTS = 1e6
 #: In this time a run cannot fill much memory.
 BRIEF_SECONDS = 1e-3
 
@@ -42,7 +45,7 @@ _workspace: Object = workspace
 class CpuPrepared:
     """A graph on the CPU, for any extents and strides."""
 
-    __slots__ = ("graph", "library", "planner", "running", "setting", "spare_bytes")
+    __slots__ = ("graph", "library", "planner", "rouse", "running", "setting", "spare_bytes")
 
     def __init__(self, graph: Graph, target: Target, tuning: Tuning | None = None) -> None:
         self.graph, self.library, self.spare_bytes = graph, target.library, target.spare_bytes
@@ -53,6 +56,7 @@ class CpuPrepared:
         self.setting = Setting(tuning or host_tuning(), *arithmetic, stored, *part)
         self.planner, on_arrays = compiled(assembly.plan), target.library == "numpy"
         makers = tuple([results.maker(target.library, x.dtype) for x in graph.outputs])
+        self.rouse = teams.rouser()
         #: What a run needs beside its plan. For tensors the last gives their addresses.
         self.running = makers, entry(on_arrays), None if on_arrays else results.address_getter()
 
@@ -62,6 +66,8 @@ class CpuPrepared:
         threads = int(most)
         if threads > MAX_THREADS:
             binding = _new(_Binding, (sizes, strides, layouts, MAX_THREADS))
+        if threads > 1 and math.prod([float(n) for n in sizes]) > _SHARED_POINTS:
+            self.rouse()
         while True:
             planned = self.planner(self.graph, binding, self.setting, _ADDRESSES, False)
             code, missing, used, workspace_bytes, scratch, seconds, shapes, steps, _ = planned

@@ -34,7 +34,7 @@ _layout = attrgetter("shape", "strides", "dtype")
 #: If the operands' sizes multiply to no more, NumPy's loops end before a plan is looked up.
 _TINY = 4096
 #: The options with which a call may be more than one plan.
-_PER_CALL = frozenset(["out", "alpha", "beta", "simplify", "memory_limit"])
+PER_CALL = frozenset(["out", "alpha", "beta", "simplify", "memory_limit"])
 #: The dtypes in which those loops compute what we do.
 _LOOPED = frozenset(map(np.dtype, "?bBhHiIlLqQfdFD"))
 
@@ -51,7 +51,7 @@ def contract_arrays(args: Sequence[Any], options: dict[str, Any]) -> Any:
         points *= x.size
     if points <= _TINY and points and (result := _tiny(args, options)) is not None:
         return result
-    if options and not _PER_CALL.isdisjoint(options):
+    if options and not PER_CALL.isdisjoint(options):
         return contract(args, options)
     return _plain(args[0], operands, options)
 

@@ -15,11 +15,19 @@ from numpy.typing import NDArray
 
 from ..frontend.cache import clear
 from ..frontend.calls import Call
-from ..frontend.options import CallOptions
+from ..frontend.options import CallOptions, freeze
 from ..frontend.plain import AGAIN
 from ..ir.binding import Array
 from ..system import workspace
-from .dispatch import ON_ARRAYS, contract, contract_arrays, is_compiling, plan_arrays, recorder
+from .dispatch import (
+    ON_ARRAYS,
+    PER_CALL,
+    contract,
+    contract_arrays,
+    is_compiling,
+    plan_arrays,
+    recorder,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,8 +89,9 @@ def einsum(*args: Any, **options: Any) -> Any:
     if len(args) > 1 and type(args[0]) is str:
         if (kind := type(args[1])) is ndarray:
             return contract_arrays(args, options)
-        if not options and (again := AGAIN.get(kind)):
-            if (result := again.run((args[0], None), args[1:])) is not None:
+        if (again := AGAIN.get(kind)) and (not options or PER_CALL.isdisjoint(options)):
+            site = args[0], options and freeze(options) or None
+            if (result := again.run(site, args[1:])) is not None:
                 return result
     return contract(args, options)
 

@@ -23,6 +23,7 @@ L3_BLOCKS, LONG_SUM = 8, 512
 
 #: Dot products this short overlap each other's sums across lanes, which then cost half.
 _SHORT_DOT = 32
+_SHARING_COLUMNS = 6
 #: Copying a tensor that is not in L2 waits for memory, with no arithmetic to hide that.
 _STALLS, _C_STALLS = 1.3, 2.0
 
@@ -101,6 +102,14 @@ def fills(length: int, width: int) -> bool:
     return -length % width * 8 <= length
 
 
+def is_one_vector(builder: Builder, length: int, role: int, columns: int) -> bool:
+    """Whether a short run is one vector with idle lanes, rather than two that overlap.
+
+    Such a vector is loaded in pieces, which pays where many columns share it: `n` in `"mk,kn->mn"`.
+    """
+    return role == M and length < builder.lanes and columns >= _SHARING_COLUMNS
+
+
 def _candidates(builder: Builder, tagged: list[Axis], inputs: int, source: int) -> list[list[Axis]]:
     """Runs of the fastest axes of one tensor among some roles. The last source has none."""
     if source == 7:
@@ -146,7 +155,7 @@ def _price(
     scattered[b] &= role != M and inputs == 2
     scattered[C] &= role != K
 
-    vectors = vector_count(length, builder.lanes)
+    vectors = 1 if is_one_vector(builder, length, role, n) else vector_count(length, builder.lanes)
     rows, terms = (m, k * vectors) if role == K else (m * vectors, k)
     tiles = tile_shape(
         rows * (batch if rows < 4 else 1), n, terms, builder.parts, role, builder.tuning.registers

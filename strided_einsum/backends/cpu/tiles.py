@@ -14,7 +14,7 @@ from strided_einsum_kernels.native import repeat
 from ...ir.axes import BATCH, Axis, K, M, N, Roles, extent, fuse
 from .blocks import nearest, vector_width, written
 from .builder import Builder
-from .strategy import A, B
+from .strategy import A, B, is_one_vector
 from .tile_shapes import tile_shape
 
 #: A table of rows this long stays in L1; further axes go to the kernel's outer loop.
@@ -55,6 +55,8 @@ def tiled(
 ) -> Op:
     """The op for a block with `length` lanes in `role`, and the `rest` of its axes."""
     code, item, width = builder.code, builder.item, vector_width(length, builder.lanes)
+    if is_one_vector(builder, length, role, extent(rest[N])):
+        width = length
     count = -(-length // width)
     columns, sums = fuse(rest[N], B), fuse(rest[K], A)
     breadth, depth = extent(columns), extent(sums) * (count if role == K else 1)

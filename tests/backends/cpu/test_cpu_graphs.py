@@ -162,8 +162,8 @@ def as_tuples(value):
 
 def check_planners_agree(prepared, binding):
     """The interpreter's run is also watched for buffers that overlap."""
-    prepared.plan(binding, False)  # which loads the kernels
-    got = prepared.plan(binding, True)
+    prepared.bind(binding)  # which loads the kernels
+    got = prepared.planner(prepared.graph, binding, prepared.setting, ADDRESSES, True)
     with pytest.MonkeyPatch.context() as patch:
         watch_cpu(patch)
         want = assembly.plan(prepared.graph, binding, prepared.setting, ADDRESSES, True)

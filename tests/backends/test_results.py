@@ -1,6 +1,7 @@
 """Large results reuse the memory of dead results, and never of live ones."""
 
 import io
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import pytest
 from support.libraries import torch
 
 import strided_einsum as se
-from strided_einsum.backends.cpu.results import maker
+from strided_einsum.backends.cpu import results
 from strided_einsum.frontend.cache import CALLS
 
 N = 600
@@ -30,7 +31,7 @@ def outer(value, library="numpy"):
 
 
 def new(size_bytes, library="numpy"):
-    return maker(library, "uint8")((size_bytes,), (1,))
+    return results.new(results.maker(library, "uint8"), (size_bytes,), (1,))
 
 
 def address(x):
@@ -140,9 +141,9 @@ def test_a_release_frees_torch_plans_without_the_garbage_collector(options):
     se.release_memory()
     for _ in range(2):
         se.einsum("ab,ab->", *[torch.ones(9, 9)] * 2, **options)
-    calls = list(map(weakref.ref, CALLS.values()))
+    (job,) = CALLS.values()
     se.release_memory()
-    assert calls and not any(call() for call in calls)
+    assert sys.getrefcount(job) == 2  # ours, and the argument's
 
 
 def test_a_result_that_dies_after_a_release_is_freed():

@@ -10,7 +10,7 @@ from support.operands import draw, host, make
 from support.oracle import agree, expect, near
 
 import strided_einsum as se
-from strided_einsum.frontend.cache import _FORMS
+from strided_einsum.frontend.cache import FORMS
 
 BACKEND = "strided_einsum"
 NETWORK = "abx,bcx,cdd,dey->yea", [(3, 4, 2), (4, 5, 2), (5, 6, 6), (6, 7, 3)]
@@ -20,7 +20,7 @@ def uses_engine(action):
     """Whether `action` plans any call of ours, and its result."""
     se.release_memory()
     result = action()
-    return bool(_FORMS), result
+    return bool(FORMS), result
 
 
 def on_engine(action):

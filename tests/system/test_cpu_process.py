@@ -121,6 +121,9 @@ def test_the_kernels_compile_for_neon():
     from strided_einsum_kernels.cpu import jit
 
     jit.load_module, native.compiled = compile_only, lambda planner: planner
+    from strided_einsum_kernels.cpu import pool, teams
+
+    teams.rouser = lambda: pool.rouse  # which compiles it, and runs nothing
     import strided_einsum as se
 
     for dtype in ("f4", "f8", "c8", "c16", "i4", "?"):

@@ -131,12 +131,13 @@ def _own_digest() -> bytes:
 def _contents(name: str) -> tuple[bytes, dict[str, None]]:
     """A digest of a module and its constants, and where its functions and classes come from."""
     module, homes = sys.modules[name], dict[str, None]()
-    digest = sha256(Path(module.__file__ or "").read_bytes())
+    with open(module.__file__ or "", "rb", buffering=0) as file:
+        digest = sha256(file.read())
     for key, value in list(vars(module).items()):
-        if type(value) in (int, float) and key.isupper():
-            digest.update(repr(value).encode())
-        elif isinstance(value, type | FunctionType):
+        if (kind := type(value)) is FunctionType or isinstance(value, type):
             homes[value.__module__] = None
-        elif type(value) is ModuleType and value.__name__ != f"{name}.{key}":  # or any import adds
+        elif (kind is int or kind is float) and key.isupper():
+            digest.update(repr(value).encode())
+        elif kind is ModuleType and value.__name__ != f"{name}.{key}":  # which any import may add
             homes[value.__name__] = None
     return digest.digest(), homes

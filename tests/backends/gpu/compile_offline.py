@@ -113,7 +113,7 @@ def general_variants(gpu):
         some = tiles[turn : turn + 1] + [sums[turn % 2]]
         for variant in tiles + sums if every or not turn else some:
             yield f"general {dtype} {semiring}", variant
-    mixed = "int8", "float16", "float32"
+    mixed = "int32", "float32", "float32"
     family = general._variants(gpu, "float32", "sum-product", mixed, False, False, False)
     for variant in (family[0], family[-1]):
         yield "general float32 mixed", variant

@@ -13,6 +13,7 @@ import torch
 from strided_einsum_kernels.native import Object
 
 from ..ir.binding import Array
+from ..ir.dtypes import LARGEST_ITEM_BYTES
 from . import Dtype, Kind, Operand
 
 NAME, xp = "torch", torch
@@ -29,7 +30,6 @@ strides = torch.Tensor.stride
 _storage, _storage_bytes = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
 _address: Object = torch.Tensor.data_ptr
 _offset: Object = torch.Tensor.storage_offset
-_LARGEST_ITEM_BYTES = 16
 
 #: torch cannot add its wide unsigned integers, but signed ones wrap alike.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -182,7 +182,7 @@ def require_storage(tensors: Object) -> None:
     Its address is then no more than its offset. This compiles.
     """
     for x in tensors:
-        if int(_address(x)) <= _LARGEST_ITEM_BYTES * int(_offset(x)):
+        if int(_address(x)) <= LARGEST_ITEM_BYTES * int(_offset(x)):
             _refuse_freed(tensors)
 
 

@@ -14,6 +14,7 @@ from strided_einsum_kernels.native import Held, Object, Tiered, Words
 
 from ..backends import choice
 from ..ir.binding import Binding
+from ..ir.dtypes import LARGEST_ITEM_BYTES
 from ..model.machine import SURELY_FREE_BYTES
 from ..runtime import Operation
 from ..search.paths import Finder
@@ -30,8 +31,6 @@ _kept: Object = CALLS.get
 _forms: Object = FORMS.get
 _new: Object = tuple.__new__
 _Binding: Object = Binding
-#: No element is larger.
-_ITEM_BYTES = 16
 
 
 def layout_key(shapes: Extents, strides: Extents, threads: int) -> Words:
@@ -74,7 +73,7 @@ def _settled(
     finder, elements = outline.finder(threads), 1.0
     for c in outline.layout.output:
         elements *= sizes[c]
-    if finder is None or elements * _ITEM_BYTES > SURELY_FREE_BYTES:
+    if finder is None or elements * LARGEST_ITEM_BYTES > SURELY_FREE_BYTES:
         return None
     if (merges := Finder.quick(finder, extents)) is None:
         return None

@@ -13,3 +13,4 @@ ITEM_BYTES = {
     "complex128": 16,
 }
 HALVES = ("float16", "bfloat16")
+LARGEST_ITEM_BYTES = max(ITEM_BYTES.values())

@@ -44,7 +44,7 @@ TRANSPOSE, GATHER, STREAM, CONVERT, PRODUCT = range(8, 13)
 OVERWRITE, ADD, SCALE = range(3)
 #: With its number added, this stands for the address of a variant. No other word is as large.
 UNLOADED = 1 << 62
-#: Most programs are no longer.
+#: Most programs fit in so many words.
 _USUAL_WORDS = 24_000
 
 

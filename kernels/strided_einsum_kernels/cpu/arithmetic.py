@@ -36,6 +36,7 @@ class Arithmetic:
         self.item_bytes = self.parts * self._bits // 8
         self._count = lanes * self.parts
         self._type = f"<{self._count} x {self._scalar}>"
+        self._suffix = f"v{self._count}{'f' if self._float else 'i'}{self._bits}"
         self.zero = Value(function, self._type, "zeroinitializer")
         if (start := neutral(name, dtype)) and self._float:
             self.zero = constant(function, self.zero, start)
@@ -44,8 +45,19 @@ class Arithmetic:
                 self._scalar, [min(start, -1) if "u" in dtype else start] * lanes
             )
 
-    def load(self, address: Value) -> Value:
-        return self._truth(self._f.load(self._type, address))
+    def load(self, address: Value, mask: Value | None = None) -> Value:
+        """Lanes outside a `mask` are not touched, and read as `zero`."""
+        f = self._f
+        if mask is None:
+            return self._truth(f.load(self._type, address))
+        arguments = f.pointer(address), Value(f, "i32", "1"), mask, self.zero
+        return self._truth(f.call(f"llvm.masked.load.{self._suffix}.p0", self._type, *arguments))
+
+    def store(self, vector: Value, address: Value, mask: Value | None) -> None:
+        if mask is None:
+            return self._f.store(vector, address)
+        arguments = vector, self._f.pointer(address), Value(self._f, "i32", "1"), mask
+        self._f.call(f"llvm.masked.store.{self._suffix}.p0", "void", *arguments)
 
     def broadcast(self, address: Value, part: int) -> Value:
         """One part of the element at `address`, in every position."""
@@ -70,7 +82,7 @@ class Arithmetic:
             return a.op("fadd" if self._float else "or" if self._dtype == "bool" else "add", b)
         if not self._float:
             name = f"llvm.{'u' if self._dtype.startswith('u') else 's'}{kind}"
-            return f.call(f"{name}.v{self._count}i{self._bits}", self._type, a, b)
+            return f.call(f"{name}.{self._suffix}", self._type, a, b)
         flags = f"<{self._count} x i1>"
         best = f.select(
             f.emit(flags, f"fcmp {'olt' if kind == 'min' else 'ogt'} {b}, {a.name}"), b, a
@@ -79,12 +91,12 @@ class Arithmetic:
             best = f.select(f.emit(flags, f"fcmp uno {b}, {b.name}"), b, best)
         if kind != "logaddexp":
             return best
-        apart = f.call(f"llvm.fabs.v{self._count}f{self._bits}", self._type, a.op("fsub", b))
+        apart = f.call(f"llvm.fabs.{self._suffix}", self._type, a.op("fsub", b))
         return best.op("fadd", softplus(f, apart, self._bits))
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         if self._float and self._semiring.add == "add":
-            name = f"llvm.fmuladd.v{self._count}f{self._bits}"
+            name = f"llvm.fmuladd.{self._suffix}"
             return self._f.call(name, self._type, a, b, total)
         return self.add(total, self.multiply(a, b))
 
@@ -124,13 +136,13 @@ class Arithmetic:
             vector = Arithmetic(self._f, self._algebra, count // self.parts).add(*halves)
         return vector
 
-    def from_lane(self, first: Value) -> Value:
-        """A mask of the lanes from `first` on."""
+    def lanes_where(self, condition: str, number: Value) -> Value:
+        """A mask of the lanes whose numbers compare so, as in `lanes_where("sge", first)`."""
         f, integer = self._f, f"i{self._bits}"
-        narrow = first if self._bits == 64 else f.cast("trunc", first, integer)
+        narrow = number if self._bits == 64 else f.cast("trunc", number, integer)
         bound = f.shuffle(f.cast("bitcast", narrow, f"<1 x {integer}>"), [0] * self._count)
         lanes = f.vector(integer, [i // self.parts for i in range(self._count)])
-        return lanes.compare("sge", bound)
+        return lanes.compare(condition, bound)
 
     def _swapped(self, vector: Value) -> Value:
         return self._f.shuffle(vector, [i ^ 1 for i in range(self._count)])
@@ -139,4 +151,4 @@ class Arithmetic:
         if self._dtype != "bool":
             return vector
         ones = self._f.vector("i8", [1] * self._count)
-        return self._f.call(f"llvm.umin.v{self._count}i8", self._type, vector, ones)
+        return self._f.call(f"llvm.umin.{self._suffix}", self._type, vector, ones)

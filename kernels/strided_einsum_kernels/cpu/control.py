@@ -39,6 +39,8 @@ class Cut(NamedTuple):
     summed: bool
     #: What the last block adds to the index of the body to run: not 0 if that block is short.
     last_body: int
+    #: How far the last block is moved back in each ref, so that it is as long as the others.
+    back_bytes: Sequence[int]
 
 
 def sequence(code: Code, ops: Sequence[Op]) -> Op:
@@ -68,23 +70,26 @@ def loop(
         count *= cut.blocks
         words += (cut.blocks, cut.summed, cut.last_body)
         words += cut.step_bytes
-    blocks = code.address(BLOCKS)
-    serial = code.begin(
-        LOOP, [], [blocks, len(refs), len(cuts), _FIELDS + len(words), count, inherits]
-    )
+        words += cut.back_bytes
+    serial = code.begin(LOOP, [], [])
+    code.kernel(BLOCKS)
+    code.words += (len(refs), len(cuts), _FIELDS + len(words), count, inherits)
     code.words += words
     code.point(serial, bodies)
     if threads == 1:
         return serial
-    op = code.begin(PARALLEL, [], [blocks])
+    op = code.begin(PARALLEL, [], [])
+    code.kernel(BLOCKS)
     code.point(op, [serial])
-    code.words += (count, min(threads, count), code.address(SHARE))
+    code.words += (count, min(threads, count))
+    code.kernel(SHARE)
     return op
 
 
 def call(code: Code, refs: Sequence[Ref], body: Op, inherits: bool = True) -> Op:
     """Run `body` once, on a frame that holds `refs`."""
-    return loop(code, refs, [Cut(1, [0] * len(refs), False, 0)], [body], 1, inherits)
+    still = [0] * len(refs)
+    return loop(code, refs, [Cut(1, still, False, 0, still)], [body], 1, inherits)
 
 
 def _run(f: Function, record: Value, frame: Value) -> None:
@@ -112,7 +117,7 @@ def _blocks(f: Function) -> None:
     refs = record[_REFS]
     child, ahead, clock = f.stack(refs + HEADER), f.stack(refs), f.stack(2)
     child[SCRATCH], child[STATE] = scratch, frame[STATE]
-    slots, cut_bytes = child + HEADER * WORD, (refs + 3) * WORD
+    slots, cut_bytes = child + HEADER * WORD, (refs * 2 + 3) * WORD
     cuts = record + (refs * 2 + _FIELDS) * WORD
 
     def locate(block: Value, addresses: Value) -> list[Value]:
@@ -125,9 +130,11 @@ def _blocks(f: Function) -> None:
             rest, begun, body = cut.carried
             count = cut.index[0]
             index = rest.op("urem", count)
+            is_last = f.cast("zext", index.compare("eq", count - 1), "i64")
             with f.loop(0, refs) as ref:
-                addresses[ref.index] = addresses[ref.index] + index * cut.index[ref.index + 3]
-            body += f.select(index.compare("eq", count - 1), cut.index[2], f.word(0))
+                step, back = cut.index[ref.index + 3], cut.index[ref.index + refs + 3]
+                addresses[ref.index] = addresses[ref.index] + index * step - is_last * back
+            body += is_last * cut.index[2]
             cut.carried = [rest // count, begun | index * cut.index[1], body]
         return cut.carried[1:]
 

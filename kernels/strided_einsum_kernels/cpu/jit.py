@@ -1,16 +1,15 @@
-"""Compiles IR to machine code, and keeps the code on disk.
+"""Compiles IR to machine code, or loads that from disk.
 
-A cached object is named by a hash of its source, the LLVM version and the processor, so it cannot
-be stale, and carries a checksum, so a damaged one is compiled again.
+Stored code is filed under a hash of its source, the LLVM version and the processor, so it cannot be
+stale.
 """
 
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -20,6 +19,7 @@ from ..loading import compiler, load, uninterrupted
 from . import platform
 from .host import host
 from .ir import Function
+from .store import Store
 
 llvm = load("llvmlite.binding")
 _Variant = ParamSpec("_Variant")
@@ -27,11 +27,6 @@ _Variant = ParamSpec("_Variant")
 _unlinked = platform.runtime_functions()
 #: The address of each module's function.
 _loaded: dict[str, int] = {}
-
-
-def cache_folder() -> Path:
-    """`$STRIDED_EINSUM_CACHE`, or `strided-einsum` in the user's cache folder."""
-    return Path(os.environ.get("STRIDED_EINSUM_CACHE") or platform.user_caches() / "strided-einsum")
 
 
 def kernel(
@@ -46,14 +41,17 @@ def kernel(
         @cache
         def address(*variant: Any) -> int:
             name = emit.__module__.rpartition(".")[2] + emit.__name__
-            name += "".join([f"_{value}" for part in variant for value in _flat(part)])
+            settings = [f"_{value}" for part in variant for value in _flat(part)]
+            # A file for each kernel and dtype, and one for the kernels that have no variants.
+            group = name + settings[0] if settings else "plain"
+            name += "".join(settings)
 
             def make_ir() -> str:
                 function = Function(name, arguments)
                 emit(function, *variant)  # type: ignore[call-arg]
                 return function.text()
 
-            return load_module(name, _source_digest(), make_ir)
+            return load_module(name, store_for(group, _source_digest()), make_ir)
 
         return address
 
@@ -93,42 +91,35 @@ def _source_digest() -> str:
     return sha256(b"".join([sys.version.encode(), *sources])).hexdigest()
 
 
-def load_module(name: str, identity: str, make_ir: Callable[[], str]) -> int:
-    """The address of the function `name` in a module of IR, which is made only if not cached.
+@cache
+def store_for(group: str, identity: str) -> Store:
+    """`identity` must change whenever the IR of a member of the group would."""
+    key = sha256(f"{llvm.llvm_version_info}{host()}{identity}".encode()).hexdigest()[:32]
+    return Store(f"{group}-{key}.code")
 
-    `identity` must change whenever the IR would.
-    """
-    file = f"{name}-{_key(identity)}.o"
+
+def load_module(name: str, store: Store, make_ir: Callable[[], str]) -> int:
+    """The address of the function `name` in a module of IR, which is made only if not stored."""
     with compiler:
         if name in _loaded:
             return _loaded[name]
-        if (code := _read(file)) is None:
+        if (code := store.read(name)) is None:
             with uninterrupted():
-                _write(file, code := _compile(make_ir()))
+                store.add(name, code := _compile(make_ir()))
         engine = _engine()[1]
         while _unlinked:
             symbol, function = _unlinked[0]
             llvm.add_symbol(symbol, ctypes.cast(function, ctypes.c_void_p).value)
             del _unlinked[0]
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        _loaded[name] = engine.get_function_address(name)
+        _loaded[name] = engine.get_function_address(name)  # which also links it
         return _loaded[name]
-
-
-def is_cached(name: str, identity: str) -> bool:
-    return os.path.exists(f"{_folder()}{name}-{_key(identity)}.o")
 
 
 def address_of(symbol: str) -> int:
     """Where a global of a loaded module is."""
     with compiler:
         return int(_engine()[1].get_global_value_address(symbol))
-
-
-@cache
-def _key(identity: str) -> str:
-    return sha256(f"{llvm.llvm_version_info}{host()}{identity}".encode()).hexdigest()[:32]
 
 
 def _compile(text: str) -> bytes:
@@ -144,28 +135,3 @@ def _engine() -> tuple[Any, Any]:
     target = llvm.Target.from_triple(host().triple)
     machine = target.create_target_machine(host().cpu, host().features, opt=2, jit=True)
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-
-
-@cache
-def _folder() -> str:
-    """With a separator at its end. pathlib would take as long as LLVM over loading a kernel."""
-    return os.path.join(cache_folder(), "")
-
-
-def _checksum(file: str, code: bytes) -> bytes:
-    return sha256(file.encode() + code).digest()
-
-
-def _read(file: str) -> bytes | None:
-    with suppress(OSError), open(_folder() + file, "rb", buffering=0) as stream:
-        stored = stream.read()
-        if stored[:32] == _checksum(file, stored[32:]):
-            return stored[32:]
-    return None
-
-
-def _write(file: str, code: bytes) -> None:
-    """A reader that meets a half-written file fails the checksum, so no lock is needed."""
-    with suppress(OSError):
-        os.makedirs(_folder(), 0o700, exist_ok=True)
-        Path(_folder(), file).write_bytes(_checksum(file, code) + code)

@@ -42,8 +42,6 @@ SEQUENCE, LOOP, BLOCKS, PARALLEL, SHARE, ANNOUNCE, SCALAR, GEMM = range(8)
 TRANSPOSE, GATHER, STREAM, CONVERT, PRODUCT = range(8, 13)
 #: How a step treats its target: it overwrites it, adds to it, or first multiplies it by `BETA`.
 OVERWRITE, ADD, SCALE = range(3)
-#: With its number added, this stands for the address of a variant. No other word is as large.
-UNLOADED = 1 << 62
 #: Most programs fit in so many words.
 _USUAL_WORDS = 24_000
 
@@ -66,14 +64,15 @@ class Code:
     def __init__(self, addresses: Borrowed, reserved: int) -> None:
         self._addresses = addresses
         self.words = lasting([0] * reserved, _USUAL_WORDS)
-        #: The variants that are still to be loaded, and linked in.
+        #: The words that hold a variant's number, for want of its address.
         self.missing = lasting(list[int]())
 
-    def address(self, number: int) -> int:
-        address = self._addresses.get(number, UNLOADED + number)
-        if address >= UNLOADED and number not in self.missing:
-            self.missing.append(number)
-        return address
+    def kernel(self, number: int) -> None:
+        """Append the address of a variant."""
+        address = self._addresses.get(number, 0)
+        if not address:
+            self.missing.append(len(self.words))
+        self.words.append(address or number)
 
     def table(self, entries: Table) -> Span:
         self.words += entries
@@ -82,7 +81,7 @@ class Code:
     def begin(self, number: int, refs: Sequence[Ref], fields: Sequence[int]) -> Op:
         """Start a record with the kernel's address, its refs and some numbers."""
         op = len(self.words)
-        self.words.append(self.address(number))
+        self.kernel(number)
         for ref in refs:
             self.words += ref
         self.words += fields

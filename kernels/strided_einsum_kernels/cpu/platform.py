@@ -17,6 +17,7 @@ from .ir import WORD, Function, Value
 
 #: Words in a `cpu_set_t`.
 _MASK_WORDS = 16
+_MONOTONIC_COARSE = 6
 #: The stack that `leave_core` needs.
 CORE_STACK_WORDS = 2 * _MASK_WORDS
 #: The signals whose handlers are meant to end a computation.
@@ -116,11 +117,15 @@ def address_limits() -> dict[str, int]:
     return {name: limit for name, limit in limits.items() if limit != resource.RLIM_INFINITY}
 
 
-def nanoseconds(f: Function, stack: Value) -> Value:
-    """Emit a reading of a steady clock. `stack` is two words."""
+def nanoseconds(f: Function, stack: Value, coarse: bool = False) -> Value:
+    """Emit a reading of a steady clock. `stack` is two words.
+
+    A `coarse` one may lag by milliseconds, and does not wait for the instructions before it.
+    """
     if sys.platform == "win32":
         return f.call("GetTickCount64", "i64") * 10**6
-    f.call("clock_gettime", "i32", Value(f, "i32", str(time.CLOCK_MONOTONIC)), stack)
+    clock = _MONOTONIC_COARSE if coarse and sys.platform == "linux" else time.CLOCK_MONOTONIC
+    f.call("clock_gettime", "i32", Value(f, "i32", str(clock)), stack)
     return stack[0] * 10**9 + stack[1]
 
 

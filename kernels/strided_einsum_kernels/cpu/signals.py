@@ -54,4 +54,4 @@ def cancelled(f: Function, state: Value, scratch: Value, clock: Value) -> Value:
 
 
 def _period(f: Function, clock: Value) -> Value:
-    return nanoseconds(f, clock).op("lshr", _PERIOD_BITS)
+    return nanoseconds(f, clock, coarse=True).op("lshr", _PERIOD_BITS)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-import numpy as np
-
 from ..native import Borrowed
 from . import (
     control,
@@ -44,11 +42,11 @@ _VARIED: dict[int, Callable[..., int]] = {
 
 
 def linked(program: bytes, missing: Iterable[int]) -> bytes:
-    """`program` with the addresses of the variants that were `missing`, which are loaded now."""
-    words = np.frombuffer(bytearray(program), np.int64)
-    for number in missing:
-        kernel, *settings = ops.settings_of(number)
-        ADDRESSES[number] = _PLAIN[kernel]() if kernel in _PLAIN else _VARIED[kernel](*settings)
-    places = np.flatnonzero(words >= ops.UNLOADED)
-    words[places] = list(map(ADDRESSES.__getitem__, (words[places] - ops.UNLOADED).tolist()))
+    """`program` with addresses in its `missing` words. Their variants are loaded now."""
+    words = memoryview(bytearray(program)).cast("q")
+    for place in missing:
+        if (number := words[place]) not in ADDRESSES:
+            kind, *settings = ops.settings_of(number)
+            ADDRESSES[number] = _PLAIN[kind]() if kind in _PLAIN else _VARIED[kind](*settings)
+        words[place] = ADDRESSES[number]
     return words.tobytes()

@@ -80,13 +80,17 @@ class Tiered:
         return self._function(*arguments)
 
     def _is_on_disk(self) -> bool:
-        from ..cpu import jit
-
-        return jit.is_cached(_name(self._function), _identity(self._function))
+        return _store(self._function).read(_name(self._function)) is not None
 
 
 def _name(function: Any) -> str:
     return f"native_{function.__module__}_{function.__name__}".replace(".", "_")
+
+
+def _store(function: Any) -> Any:
+    from ..cpu import jit
+
+    return jit.store_for(_name(function), _identity(function))
 
 
 @cache
@@ -100,7 +104,7 @@ def _compiled(function: Any) -> Any:
 
     jit.link_python(*API)
     name = _name(function)
-    address = jit.load_module(name, _identity(function), make_ir)
+    address = jit.load_module(name, _store(function), make_ir)
     held = map(_held, ctypes.string_at(jit.address_of(f"{name}_held")).decode().split())
     return jit.python_function(address, (function, *held))
 

@@ -33,7 +33,8 @@ class Emitter:
     def text(self, name: str, arguments: int, attributes: str = "") -> str:
         words = "".join([f", i64 %arg{i}" for i in range(arguments)])
         self._blocks["entry"].append(f"br label %{self.first}")
-        lines = [f"define internal {RESULT} @{name}(i64 %context{words}) nounwind {attributes} {{"]
+        attributes += " nounwind optsize"  # the code mostly runs once, from a cold cache
+        lines = [f"define internal {RESULT} @{name}(i64 %context{words}) {attributes} {{"]
         for label, block in self._blocks.items():
             ended = block and block[-1].startswith(("br ", "ret "))
             lines += [f"{label}:", *block, *["unreachable"] * (not ended)]

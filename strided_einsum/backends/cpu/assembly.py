@@ -32,7 +32,7 @@ _FEW_STEPS = 8
 
 
 class Planned(NamedTuple):
-    """It cannot run until the kernel variants that are `missing` are linked in."""
+    """It cannot run until the kernels of its `missing` words are linked in."""
 
     code: Words
     missing: Sequence[int]

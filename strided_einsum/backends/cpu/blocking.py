@@ -94,13 +94,14 @@ class Blocking:
             self.block = self._block(shares)
             self.task = self._task(math.prod(shares))
             self._balance()
+        self.has_whole_sum = self._points(self.block, K) == k
         rows_apart = [axis[C] for axis in self.axes[self.lanes :]]
         #: Whether the kernel writes each line of C once and whole, past the cache.
         self.streams_c = (
             far
             and self.role != K
             and not self.packs[C]
-            and self._points(self.block, K) == k
+            and self.has_whole_sum
             and not any([length * builder.item % LINE_BYTES for length in rows_apart])
         )
 
@@ -221,7 +222,7 @@ class Blocking:
             longest = max(unit, vectors * builder.lanes // inner)
             caps[last] = even_chunk(extents[last], longest, unit)
         for i in self.others[N]:
-            units[i] = self._width if extents[i] >= 8 * self._width else 1
+            units[i] = self._width if extents[i] >= 32 * self._width else 1
         line = LINE_BYTES // builder.item
         for i in self.others[BATCH]:
             # Overlapping views can have any number of fast axes: a few lines are enough.

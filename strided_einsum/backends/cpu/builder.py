@@ -18,6 +18,8 @@ from .tuning import Tuning
 
 #: Builds the op for one block, given its axes and where its tensors start.
 Body = Callable[[list[Axis], list[Ref]], Op]
+#: No more than one point in so many is computed twice.
+_OVERLAP = 24
 
 
 class Element(NamedTuple):
@@ -61,6 +63,8 @@ class Walk(NamedTuple):
     summed: bool = False
     #: The column of the strides that order the blocks, or 0 for each axis's smallest.
     by: int = 0
+    #: Whether a block only writes final values, so that two may write the same element.
+    overlaps: bool = False
 
 
 class Builder:
@@ -75,6 +79,10 @@ class Builder:
         self.adopt(setting)
         #: Each thread's scratch memory, of which `top` is taken; and what the threads share.
         self.scratch_bytes, self.top, self.shared_bytes = QUEUE_BYTES, QUEUE_BYTES, 0
+        #: Whether a masked access is as fast as any, as with AVX-512.
+        self.has_masks = setting.tuning.vector_bytes == 64
+        #: Whether the step built last writes each element of its target once, with its final value.
+        self.writes_once = False
         #: The most threads that any op uses.
         self.threads = 1
         #: The figures of each step, as `reports` lays them out.
@@ -139,8 +147,9 @@ class Builder:
     ) -> Op:
         """Visit the blocks with `chunks[i]` points of `axes[i]`, the nearest first.
 
-        `body` is built once for each shape of block. Where an entry of `moves_last` is not 0, the
-        last tensor moves so far from block to block along that axis.
+        `body` is built once for each shape of block. A last block that is nearly full is moved
+        back over its neighbour where the walk allows, which saves building another. Where an entry
+        of `moves_last` is not 0, the last tensor moves so far from block to block along that axis.
         """
         cut = [i for i, axis in enumerate(axes) if chunks[i] < axis[0]]
         if not cut:
@@ -149,14 +158,15 @@ class Builder:
         for i in sorted(
             cut, key=lambda i: chunks[i] * (abs(axes[i][by]) if by else nearest(axes[i]))
         ):
-            points, last_body = axes[i][0], 0
-            if points % chunks[i]:
-                last_body = 1 << len(ragged)
+            points, last_body, back = axes[i][0], 0, -axes[i][0] % chunks[i]
+            if back and not (walk.overlaps and back * _OVERLAP <= points):
+                last_body, back = 1 << len(ragged), 0
                 ragged.append(i)
-            steps = [axes[i][t] * chunks[i] * item for t, item in enumerate(walk.items, 1)]
+            strides = [axes[i][t] * item for t, item in enumerate(walk.items, 1)]
+            steps, backs = [s * chunks[i] for s in strides], [s * back for s in strides]
             if moves_last and moves_last[i]:
                 steps[-1] = moves_last[i] * self.item
-            cuts.append(control.Cut(-(-points // chunks[i]), steps, walk.summed, last_body))
+            cuts.append(control.Cut(-(-points // chunks[i]), steps, walk.summed, last_body, backs))
         bodies = list[Op]()
         for shorts in range(1 << len(ragged)):
             block = [with_extent(axis, min(chunk, axis[0])) for chunk, axis in zip(chunks, axes)]

@@ -67,6 +67,8 @@ class Contraction:
         self._packs_c = plan.packs[C]
         #: Whether each of the step's inputs, and then its target, is copied.
         self.packs = [plan.packs[t] for t in order]
+        #: Whether each element of the target is written once, with its final value.
+        self.writes_once = terms.mode == OVERWRITE and (self._packs_c or plan.has_whole_sum)
         self._fetch_rate, self._announce = max(fetch_rate, 0.0), list[Op]()
         if plan.streamed and plan.block != plan.extents:
             self._plan_prefetch()
@@ -78,7 +80,7 @@ class Contraction:
             refs = [refs[1], refs[0], refs[2]]
         if any([plan.task[i] < plan.extents[i] for i in plan.groups[K]]):
             return self._partial_sums(refs)
-        walk = Walk(self._items(C), self._threads)
+        walk = Walk(self._items(C), self._threads, overlaps=self.writes_once)
         return self._builder.loop(plan.axes, plan.task, refs, self._task, walk)
 
     def _items(self, unpacked: int) -> list[int]:
@@ -185,7 +187,9 @@ class Contraction:
         return self._packed(axes, refs, B, order, lanes or len(others[K]), self._row_blocks)
 
     def _row_blocks(self, axes: list[Axis], refs: list[Ref]) -> Op:
-        return self._builder.loop(axes, self._plan.block, refs, self._pack_a, Walk(self._items(A)))
+        overlaps = self._terms.mode == OVERWRITE and self._plan.has_whole_sum
+        walk = Walk(self._items(A), overlaps=overlaps)
+        return self._builder.loop(axes, self._plan.block, refs, self._pack_a, walk)
 
     def _pack_a(self, axes: list[Axis], refs: list[Ref]) -> Op:
         builder, plan = self._builder, self._plan

@@ -48,7 +48,7 @@ def copy(
             return copy_out(builder, block, at, far, SOURCE)
         return _staged(builder, block, at, far)
 
-    walk = Walk([end.item for end in ends], threads, by=SOURCE)
+    walk = Walk([end.item for end in ends], threads, by=SOURCE, overlaps=True)
     return builder.loop(fused, chunks, refs, body, walk)
 
 

@@ -12,7 +12,7 @@ from strided_einsum_kernels.cpu.prefetch import announce
 from ...ir.axes import BATCH, Axis, M, N
 from ...ir.program import Program, Step, View
 from .buffers import place_buffers
-from .builder import Builder, Walk
+from .builder import Builder, Walk, own_refs
 from .fusion import Group
 from .lookahead import cache_lines
 from .reports import COPIED_BYTES, FIGURES, FUSED, SECONDS
@@ -39,18 +39,26 @@ class FusedLoop:
             for label in self._chunks
         ]
         builder, first = self._builder, len(self._builder.figures)
-        walk = Walk([builder.element_of(view).item for view in self.outside], threads)
-        op = builder.loop(axes, list(self._chunks.values()), refs, self._block, walk)
+        chunks = list(self._chunks.values())
+        full = self._block(chunks, own_refs(len(refs)))
+
+        def body(block: list[Axis], at: list[Ref]) -> Op:
+            extents = [axis[0] for axis in block]
+            return full if extents == chunks else self._block(extents, at)
+
+        items = [builder.element_of(view).item for view in self.outside]
+        walk = Walk(items, threads, overlaps=builder.writes_once)
+        op = builder.loop(axes, chunks, refs, body, walk)
         while len(builder.figures) > first + FIGURES * len(self._steps):  # those of short blocks
             builder.figures.pop()
         for i, step in enumerate(self._steps):
             self._scale_figures(step, first + FIGURES * i, threads)
         return op
 
-    def _block(self, axes: list[Axis], refs: list[Ref]) -> Op:
+    def _block(self, extents: list[int], refs: list[Ref]) -> Op:
         builder, sizes = self._builder, list(self._sizes)
-        for label, axis in zip(self._chunks, axes):
-            sizes[label] = axis[0]
+        for label, points in zip(self._chunks, extents):
+            sizes[label] = points
         strides, elements = dict[int, dict[int, int]](), dict[int, int]()
         for buffer, view in self._inside.items():
             strides[buffer], elements[buffer] = self._block_layout(view, sizes)

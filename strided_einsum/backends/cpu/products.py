@@ -132,4 +132,6 @@ def multiplication(builder: Builder, axes: Sequence[Axis], refs: list[Ref], thre
 
     fused = fuse(axes, count)
     chunks = builder.even_blocks(fused, [abs(axis[-1]) for axis in fused], threads)
-    return builder.loop(fused, chunks, refs, body, Walk([item] * count, threads, by=count))
+    return builder.loop(
+        fused, chunks, refs, body, Walk([item] * count, threads, by=count, overlaps=True)
+    )

@@ -35,6 +35,7 @@ class Place(NamedTuple):
 
 def build(builder: Builder, step: Step, sizes: Sequence[int], refs: list[Ref], place: Place) -> Op:
     """The op for `step`, whose inputs and target are at `refs`. Its figures are noted."""
+    builder.writes_once = not step.accumulate
     if len(step.inputs) > 2:
         return _product(builder, step, sizes, refs, place.threads)
     axes, inputs = roles(step, sizes), len(step.inputs)
@@ -76,6 +77,7 @@ def build(builder: Builder, step: Step, sizes: Sequence[int], refs: list[Ref], p
     else:
         contraction = Contraction(builder, axes, terms, stored, threads, place.fetch_rate, far)
         op, role, packs = contraction.op(three), contraction.role, contraction.packs
+        builder.writes_once = contraction.writes_once
     builder.adopt(setting)
     copied = sum([size for size, on in zip(elements, packs) if on])
     kernel, flags = (

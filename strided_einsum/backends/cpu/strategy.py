@@ -105,9 +105,10 @@ def fills(length: int, width: int) -> bool:
 def is_one_vector(builder: Builder, length: int, role: int, columns: int) -> bool:
     """Whether a short run is one vector with idle lanes, rather than two that overlap.
 
-    Such a vector is loaded in pieces, which pays where many columns share it: `n` in `"mk,kn->mn"`.
+    Without masks it is loaded in pieces, which pays if many columns share it: `n` in `"mk,kn->mn"`.
     """
-    return role == M and length < builder.lanes and columns >= _SHARING_COLUMNS
+    is_cheap = builder.has_masks or columns >= _SHARING_COLUMNS
+    return role == M and length < builder.lanes and is_cheap
 
 
 def _candidates(builder: Builder, tagged: list[Axis], inputs: int, source: int) -> list[list[Axis]]:

@@ -57,6 +57,7 @@ def tiled(
     code, item, width = builder.code, builder.item, vector_width(length, builder.lanes)
     if is_one_vector(builder, length, role, extent(rest[N])):
         width = length
+    masked = builder.has_masks and width & width - 1 > 0
     count = -(-length // width)
     columns, sums = fuse(rest[N], B), fuse(rest[K], A)
     breadth, depth = extent(columns), extent(sums) * (count if role == K else 1)
@@ -86,6 +87,9 @@ def tiled(
     if role == K and repeats:
         parts = [lanes[:-COLUMNS], lanes[-COLUMNS:]]
     sum_spans = [written(code, part, sums, COLUMNS, item) for part in parts]
+    rounds = [1, 0, 0, 0]
+    if outer:
+        rounds = [x * (item if i else 1) for i, x in enumerate(outer.pop())]
     outer_span, column_span = [
         written(code, [0] * COLUMNS, axes, COLUMNS, item) for axes in (outer, columns)
     ]
@@ -95,17 +99,17 @@ def tiled(
     streams = fetching.streams and width * item % LINE_BYTES == 0
     lead_a, lead_b, lead_c = fetching.leads
     lead_b, lead_c = lead_b * (b == gemm.B_VECTOR), lead_c * (terms.mode != OVERWRITE)
-    ops = list[Op]()
+    ops, vector = list[Op](), 1 << width.bit_length() if masked else width
     for tile_columns, some_columns in _whole_tiles(column_span, wide):
         for tile_rows, some_rows in _whole_tiles(row_span, tall):
             tile = Tile(
-                builder.setting.algebra, width, tile_rows, tile_columns, b, c, per_row,
-                streams, terms.mode == SCALE, lead_a, lead_b, lead_c, terms.conjugates,
+                builder.setting.algebra, vector, tile_rows, tile_columns, b, c, per_row,
+                streams, terms.mode == SCALE, lead_a, lead_b, lead_c, terms.conjugates, masked,
             )  # fmt: skip
             share = _count(some_rows) * _count(some_columns) / (_count(row_span) * breadth)
             tables = [outer_span, some_columns, some_rows, *sum_spans]
             lines = fetching.lines * share
-            ops.append(gemm.gemm(code, tile, refs, tables, terms.mode, lines))
+            ops.append(gemm.gemm(code, tile, refs, tables, rounds, width, terms.mode, lines))
     return sequence(code, ops)
 
 

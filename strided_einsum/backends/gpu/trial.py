@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import triton
-from strided_einsum_kernels.cpu.jit import cache_folder
+from strided_einsum_kernels.cpu.store import cache_folder
 from strided_einsum_kernels.gpu.build import source_key
 
 from ...ir.binding import Binding

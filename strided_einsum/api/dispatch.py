@@ -193,16 +193,19 @@ def plan_arrays(
         else:  # some strides are no whole number of elements
             strides.append((own := describe(x)).strides)
             kinds.append(own.kind)
+    described = partial(_described, operands, tuple(kinds), scaling)
     if scaling:
         out = None if scaling[0] is None else describe(scaling[0])
         kinds += scaling_key(*scaling[1:]), out and out.kind
-    key, described = (site, (*map(len, shapes),), *kinds), partial(_described, operands, scaling)
+    key = site, (*map(len, shapes),), *kinds
     request = Request(key, _NUMPY, subscripts or site[0], options, described)
     return request.call(shapes, tuple(strides), threads, out)
 
 
-def _described(operands: Sequence[Array], scaling: Any) -> Any:
-    return "cpu", list(map(kind_of, operands)), scaling_of(*scaling or (None, 1, 0))
+def _described(operands: Sequence[Array], keys: Sequence[Hashable], scaling: Any) -> Any:
+    """Operands with equal keys are of one kind."""
+    kinds = {key: kind_of(x) for key, x in dict(zip(keys, operands)).items()}
+    return "cpu", list(map(kinds.__getitem__, keys)), scaling_of(*scaling or (None, 1, 0))
 
 
 def _tensors() -> Any:

@@ -45,9 +45,9 @@ def choose(f: Function, roster: Value, kind: Value, threads: Value, visit: Value
         library, (spinning, count, unknown) = each.index, each.carried
         # torch's operations come in runs, so its threads are worth waking if they have run lately.
         is_torch_s = library[KIND].compare("eq", OPENMP).op("and", kind.compare("eq", OPENMP))
-        with f.when(stale.op("and", is_torch_s.op("xor", 1))):
-            _has_run(f, library, stack)
         runs = _has_run(f, library, stack)
+        is_unsure = runs.op("and", stale).op("and", is_torch_s.op("xor", 1))
+        runs = f.value_if(is_unsure, lambda: _has_run(f, library, stack), runs)
         alive = f.load("i32", library[ALIVE]).compare("ne", 0)
         asks = alive.op("and", library[CLOCK].compare("eq", 0))
         each.carried = [

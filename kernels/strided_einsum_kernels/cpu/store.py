@@ -28,12 +28,16 @@ class Store:
     def __init__(self, file: str) -> None:
         self._file, self._path = file, cache_folder() / file
         self._records: dict[bytes, bytes] = {}
+        #: Where the last record that was read begins. It may have been unfinished.
+        self._last = 0
 
     def read(self, name: str) -> bytes | None:
         if (key := name.encode()) not in self._records:  # another process may have added it
-            with suppress(OSError):
-                records = [x.partition(b" ") for x in self._path.read_bytes().split(_MARK)]
-                self._records = {own: rest for own, _, rest in records}
+            with suppress(OSError), self._path.open("rb", buffering=0) as stream:
+                stream.seek(self._last)
+                data = stream.read()
+                self._records.update([x.partition(b" ")[::2] for x in data.split(_MARK)])
+                self._last += max(data.rfind(_MARK), 0)
         record = self._records.get(key, b"")
         return record[4:] if record[:4] == self._checksum(name, record[4:]) else None
 

@@ -199,7 +199,9 @@ def repays_packing(
     spread = max([abs(axis[a]) * axis[0] for axis in sums]) > 8 * builder.lanes * k
     in_rows = any(axis[b] == 1 and 2 * axis[0] >= min(k, 256) for axis in sums)
     row_tiles = m / (4 * builder.lanes)
-    return spread and n > 24 and m * k > small, row_tiles > (12 if in_rows else 2) and n * k > small
+    return spread and n > 24 and m * k > small, row_tiles > (
+        12 if in_rows else 2
+    ) and n * k > 4 * small
 
 
 def _copy_cycles(

@@ -10,7 +10,7 @@ repeats, and those are left alone when accumulating. Only a run shorter than a v
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import ceil
@@ -41,14 +41,12 @@ from .stream import finish_stores, stores
 #: Every table has these columns: byte offsets in A, B and C, and the lanes that are repeats.
 IN_A, IN_B, IN_C, REPEATS, COLUMNS = range(5)
 _ENTRY = COLUMNS * WORD
-_FETCHES, _ADDS, _FETCHES_C, _LEG_BYTES, _USED_LANES, _ROUNDS = range(7, 13)
-#: How far A, B and C move from one round to the next.
-_ROUND_BYTES = 13
-_OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = range(16, 26, 2)
+_FETCHES, _ADDS, _FETCHES_C, _LEG_TERMS, _USED_LANES = range(7, 12)
+#: Two axes, each an extent and the strides of A, B and C in bytes.
+_ROUNDS, _TERMS = 12, 16
+_OUTER, _COLS, _ROWS, _SUMS, _RAGGED_SUMS = range(20, 30, 2)
 #: The terms between two rounds of prefetches.
 _LEG = 16
-
-
 #: From this many terms on, a sum is long enough to hide fetching C.
 _LONG_SUM = 24
 #: B is broadcast over the lanes; or has lanes too; or is absent, so that C sums A.
@@ -80,6 +78,8 @@ class Tile(NamedTuple):
     conjugates: int
     #: Whether only the first lanes of each vector of A and C are touched.
     masked: int
+    #: Whether the terms lie along one axis, and so need no table. That is a tenth faster.
+    strided: int
 
 
 def gemm(
@@ -88,6 +88,7 @@ def gemm(
     refs: Sequence[Ref],
     tables: Sequence[Span],
     rounds: Sequence[int],
+    terms: Sequence[int],
     used_lanes: int,
     mode: int,
     fetches: float,
@@ -96,26 +97,27 @@ def gemm(
 
     `tables` are the outer points, the columns and the rows (both in whole tiles) and the terms of
     the sum; for `C_RAGGED` also the terms with repeats, which all have equally many. All that
-    is run for each point of `rounds`, an axis with strides in bytes. The op takes
-    `fetches` lines from the prefetch queue as it runs.
+    is run for each point of `rounds`, an axis with strides in bytes. `terms` is the sum as such an
+    axis, whose strides only a `strided` tile follows. The op takes `fetches` lines from the
+    prefetch queue as it runs.
     """
-    outer, columns, rows, terms = [(end - start) // COLUMNS for start, end in tables[:4]]
-    legs = rounds[0] * outer * (columns // tile.columns) * (rows // tile.rows) * -(-terms // _LEG)
+    outer, columns, rows = [(end - start) // COLUMNS for start, end in tables[:3]]
+    tiles = rounds[0] * outer * (columns // tile.columns) * (rows // tile.rows)
     flags = 0
     for flag in (
-        tile.masked, tile.conjugates, tile.lead_c, tile.lead_b, tile.lead_a, tile.scales,
-        tile.streams, tile.b_per_row, tile.c, tile.b,
+        tile.strided, tile.masked, tile.conjugates, tile.lead_c, tile.lead_b, tile.lead_a,
+        tile.scales, tile.streams, tile.b_per_row, tile.c, tile.b,
     ):  # fmt: skip
         flags = flags << 2 | flag
     number = variant(GEMM, tile.algebra, tile.lanes, tile.rows, tile.columns, flags)
-    fetches_c = terms >= _LONG_SUM and tile.c == C_KEPT
-    leg_bytes = (_LEG if fetches else terms) * _ENTRY
-    fields = [ceil(fetches / legs), mode == ADD, fetches_c, leg_bytes, used_lanes, *rounds]
+    fetches_c, leg = terms[0] >= _LONG_SUM and tile.c == C_KEPT, _LEG if fetches else terms[0]
+    each_leg = ceil(fetches / (tiles * -(-terms[0] // leg)))
+    fields = [each_leg, mode == ADD, fetches_c, leg, used_lanes, *rounds, *terms]
     return code.op(number, refs, fields, tables)
 
 
 def load(algebra: int, lanes: int, rows: int, columns: int, flags: int) -> int:
-    return _kernel(Tile(algebra, lanes, rows, columns, *[flags >> 2 * i & 3 for i in range(10)]))
+    return _kernel(Tile(algebra, lanes, rows, columns, *[flags >> 2 * i & 3 for i in range(11)]))
 
 
 @jit.kernel(2)
@@ -150,7 +152,7 @@ def _outer_points(f: Function, bases: list[Value]) -> Iterator[list[Value]]:
     with f.loop(0, record[_ROUNDS], 1, bases) as each:
         with f.loop(*bounds(record, _OUTER), _ENTRY) as outer:
             yield [base + outer.index[i] for i, base in enumerate(each.carried)]
-        each.carried = [base + record[_ROUND_BYTES + i] for i, base in enumerate(each.carried)]
+        each.carried = [base + record[_ROUNDS + 1 + i] for i, base in enumerate(each.carried)]
 
 
 def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
@@ -183,41 +185,52 @@ def _sum(
         vector = _load(f, math, address, tile.lead_b)
         return [math.spread(vector, part) for part in range(parts)]
 
-    def add_terms(first: Value, end: Value, totals: list[Value], mask: Value | None) -> list[Value]:
-        with f.loop(first, end, _ENTRY, totals) as term:
-            a_offset, b_offset = term.index[IN_A], term.index[IN_B]
-            vectors = [_load(f, math, row + a_offset, tile.lead_a, used) for row in a]
-            updated = list(term.carried)
-            if tile.b == B_NONE:
-                updated = [math.add(total, x) for total, x in zip(updated, vectors)]
-            else:
-                offsets = [b_offset + row for row in b_rows]
-                for j, column in enumerate(b):
-                    loaded = [factors(column + offset) for offset in offsets]
-                    for part in range(parts):
-                        for i, vector in enumerate(vectors):
-                            at = (j * tile.rows + i) * parts + part
-                            factor = loaded[i % len(loaded)][part]
-                            updated[at] = math.multiply_add(vector, factor, updated[at])
-            if mask:
-                updated = [f.select(mask, new, old) for new, old in zip(updated, term.carried)]
-            term.carried = updated
-        return term.carried
+    def add_term(a_offset: Value, b_offset: Value, totals: list[Value]) -> list[Value]:
+        vectors = [_load(f, math, row + a_offset, tile.lead_a, used) for row in a]
+        if tile.b == B_NONE:
+            return [math.add(total, x) for total, x in zip(totals, vectors)]
+        updated, offsets = list(totals), [b_offset + row for row in b_rows]
+        for j, column in enumerate(b):
+            loaded = [factors(column + offset) for offset in offsets]
+            for part in range(parts):
+                for i, vector in enumerate(vectors):
+                    at, factor = (j * tile.rows + i) * parts + part, loaded[i % len(loaded)][part]
+                    updated[at] = math.multiply_add(vector, factor, updated[at])
+        return updated
 
-    totals = [math.zero] * (tile.rows * tile.columns * parts)
-    with f.loop(*bounds(record, _SUMS), record[_LEG_BYTES], totals) as leg:
-        prefetch.fetch(f, f.arguments[1], record[_FETCHES])
-        end = leg.index + record[_LEG_BYTES]
-        end = f.call("llvm.umin.i64", "i64", end, pointed(record, _SUMS + 1))
-        totals = leg.carried = add_terms(leg.index, end, leg.carried, None)
+    totals = _add_terms(f, tile, add_term, [math.zero] * (tile.rows * tile.columns * parts))
     if tile.c == C_RAGGED:
         first, end = bounds(record, _RAGGED_SUMS)
-        totals = add_terms(first, end, totals, math.lanes_where("sge", first[REPEATS]))
+        fresh = math.lanes_where("sge", first[REPEATS])
+        with f.loop(first, end, _ENTRY, totals) as term:
+            updated = add_term(term.index[IN_A], term.index[IN_B], term.carried)
+            term.carried = [f.select(fresh, new, old) for new, old in zip(updated, term.carried)]
+        totals = term.carried
     vectors = [
         math.combine(totals[at : at + parts], tile.conjugates)
         for at in range(0, len(totals), parts)
     ]
     return vectors if tile.c == C_KEPT else [math.sum_lanes(vector) for vector in vectors]
+
+
+def _add_terms(
+    f: Function, tile: Tile, add_term: Callable[..., list[Value]], totals: list[Value]
+) -> list[Value]:
+    """Emit `add_term(offset in A, offset in B, totals)` for each term, with prefetches between."""
+    record, frame = f.arguments
+    # The loops carry the two offsets, or the table's entry, ahead of the totals.
+    start = [f.word(0), f.word(0)] if tile.strided else [pointed(record, _SUMS)]
+    with f.loop(0, record[_TERMS], record[_LEG_TERMS], [*start, *totals]) as leg:
+        prefetch.fetch(f, frame, record[_FETCHES])
+        count = f.call("llvm.umin.i64", "i64", record[_LEG_TERMS], record[_TERMS] - leg.index)
+        steps = [record[_TERMS + 1 + i] for i in (IN_A, IN_B)] if tile.strided else [_ENTRY]
+        with f.loop(count, 0, -1, leg.carried, "ne") as term:
+            at, totals = term.carried[: len(start)], term.carried[len(start) :]
+            offsets = at if tile.strided else [at[0][IN_A], at[0][IN_B]]
+            totals = add_term(*offsets, totals)
+            term.carried = [*[f.opaque(x + step) for x, step in zip(at, steps)], *totals]
+        leg.carried = term.carried
+    return leg.carried[len(start) :]
 
 
 def _store(

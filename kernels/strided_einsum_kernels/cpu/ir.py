@@ -120,6 +120,10 @@ class Function:
         """The address of `words` words that last until the function returns."""
         return self.cast("ptrtoint", self.emit("ptr", f"alloca i64, {self.word(words)}"), "i64")
 
+    def opaque(self, word: Value) -> Value:
+        """`word`, but LLVM cannot tell. It would give each address in a loop its own increment."""
+        return self.emit("i64", f'call i64 asm "", "=r,0"({word})')
+
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         return self.emit(yes.type, f"select {condition}, {yes}, {no}")
 
@@ -152,8 +156,9 @@ class Function:
         end: Value | int,
         step: Value | int = 1,
         carried: Sequence[Value] = (),
+        test: str = "ult",
     ) -> Iterator[Loop]:
-        """Run the body for `start <= index < end`, and at least once."""
+        """Run the body for `start <= index < end`, or by another `test`, and at least once."""
         initial = [self.word(start), *carried]
         before, body, after = self._block, self._fresh(), self._fresh()
         self.do(f"br label %{body}")
@@ -165,7 +170,7 @@ class Function:
         following = phis[0] + step
         for line, value in enumerate([following, *state.carried], first_phi):
             self._lines[line] += f", [{value.name}, %{self._block}]"
-        again = following.compare("ult", end)
+        again = following.compare(test, end)
         if state.stop:
             again = again.op("and", state.stop.op("xor", 1))
         self.do(f"br {again}, label %{body}, label %{after}")

@@ -14,7 +14,7 @@ from strided_einsum_kernels.native import repeat
 from ...ir.axes import BATCH, Axis, K, M, N, Roles, extent, fuse
 from .blocks import nearest, vector_width, written
 from .builder import Builder
-from .strategy import A, B, is_one_vector
+from .strategy import A, B, C, is_one_vector
 from .tile_shapes import tile_shape
 
 #: A table of rows this long stays in L1; further axes go to the kernel's outer loop.
@@ -81,17 +81,21 @@ def tiled(
             break
 
     moves = (item, item * (role != M and terms.inputs == 2), item * (role != K), 0)
-    lanes, repeats = _vectors(length, width, moves), -length % width
-    row_span = written(code, [0] * COLUMNS if role == K else lanes, rows, COLUMNS, item)
-    parts = [lanes if role == K else [0] * COLUMNS]
-    if role == K and repeats:
-        parts = [lanes[:-COLUMNS], lanes[-COLUMNS:]]
-    sum_spans = [written(code, part, sums, COLUMNS, item) for part in parts]
-    rounds = [1, 0, 0, 0]
-    if outer:
-        rounds = [x * (item if i else 1) for i, x in enumerate(outer.pop())]
+    repeats, origin = -length % width, [0] * COLUMNS
+    lanes = origin if role == K else _vectors(length, width, moves)
+    row_span = written(code, lanes, rows, COLUMNS, item)
+    # The whole vectors of summed lanes are one more axis of the sum. A ragged one is added last.
+    ragged = (0, 0)
+    if role == K:
+        if repeats:
+            last = [(length - width) * move for move in moves[:REPEATS]]
+            ragged = written(code, [*last, repeats], sums, COLUMNS, item)
+        sums = fuse([(length // width, width, width * (terms.inputs - 1), 0), *sums], A)
+    strided = len(sums) <= 1
+    sum_span = (0, 0) if strided else written(code, origin, sums, COLUMNS, item)
+    summed, rounds = _in_bytes(sums, item), _in_bytes(outer[-1:], item)
     outer_span, column_span = [
-        written(code, [0] * COLUMNS, axes, COLUMNS, item) for axes in (outer, columns)
+        written(code, origin, axes, COLUMNS, item) for axes in (outer[:-1], columns)
     ]
 
     b = gemm.B_NONE if terms.inputs == 1 else gemm.B_SCALAR if role == M else gemm.B_VECTOR
@@ -105,12 +109,20 @@ def tiled(
             tile = Tile(
                 builder.setting.algebra, vector, tile_rows, tile_columns, b, c, per_row,
                 streams, terms.mode == SCALE, lead_a, lead_b, lead_c, terms.conjugates, masked,
+                strided,
             )  # fmt: skip
             share = _count(some_rows) * _count(some_columns) / (_count(row_span) * breadth)
-            tables = [outer_span, some_columns, some_rows, *sum_spans]
+            tables = [outer_span, some_columns, some_rows, sum_span, ragged]
             lines = fetching.lines * share
-            ops.append(gemm.gemm(code, tile, refs, tables, rounds, width, terms.mode, lines))
+            ops.append(
+                gemm.gemm(code, tile, refs, tables, rounds, summed, width, terms.mode, lines)
+            )
     return sequence(code, ops)
+
+
+def _in_bytes(axes: Sequence[Axis], item: int) -> list[int]:
+    """The points of `axes`, and the first one's strides."""
+    return [extent(axes), *[axes[0][t] * item if axes else 0 for t in (A, B, C)]]
 
 
 def _vectors(length: int, width: int, moves: Sequence[int]) -> Table:

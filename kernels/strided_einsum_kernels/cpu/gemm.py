@@ -156,10 +156,11 @@ def _outer_points(f: Function, bases: list[Value]) -> Iterator[list[Value]]:
 
 
 def _fetch_tile(f: Function, c: Value, rows: list[Value], columns: list[Value]) -> None:
+    c_rows = [c + row[IN_C] for row in rows]
     for column in columns:
-        base = c + column[IN_C]
-        for row in rows:
-            f.prefetch(base + row[IN_C], level=1, write=True)
+        offset = column[IN_C]
+        for row in c_rows:
+            f.prefetch(row + offset, level=1, write=True)
 
 
 def _load(

@@ -117,11 +117,12 @@ def _held(text: str) -> Any:
 def _identity(function: Any) -> str:
     """Changes with this package, and with the modules and constants that `function` can reach."""
     package, digest = function.__module__.partition(".")[0], sha256(_own_digest())
-    names = [function.__module__]
+    names, seen = [function.__module__], {function.__module__}
     for name in names:
         own, homes = _contents(name)
         digest.update(own)
-        names += [home for home in homes if home.startswith(package) and home not in names]
+        names += [home for home in homes if home not in seen and home.startswith(package)]
+        seen.update(homes)
     return digest.hexdigest()
 
 

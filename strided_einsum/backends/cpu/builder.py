@@ -19,7 +19,7 @@ from .tuning import Tuning
 #: Builds the op for one block, given its axes and where its tensors start.
 Body = Callable[[list[Axis], list[Ref]], Op]
 #: No more than one point in so many is computed twice.
-_OVERLAP = 24
+_OVERLAP = 16
 
 
 class Element(NamedTuple):

@@ -224,7 +224,7 @@ def _add_terms(
     with f.loop(0, record[_TERMS], record[_LEG_TERMS], [*start, *totals]) as leg:
         prefetch.fetch(f, frame, record[_FETCHES])
         count = f.call("llvm.umin.i64", "i64", record[_LEG_TERMS], record[_TERMS] - leg.index)
-        steps = [record[_TERMS + 1 + i] for i in (IN_A, IN_B)] if tile.strided else [_ENTRY]
+        steps = [record[_TERMS + 1 + i] for i in (IN_A, IN_B)] if tile.strided else [f.word(_ENTRY)]
         with f.loop(count, 0, -1, leg.carried, "ne") as term:
             at, totals = term.carried[: len(start)], term.carried[len(start) :]
             offsets = at if tile.strided else [at[0][IN_A], at[0][IN_B]]

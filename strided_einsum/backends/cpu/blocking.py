@@ -91,9 +91,10 @@ class Blocking:
         if threads > 1 or max(self.sizes) > builder.block // 8 or k > _TERMS * 8:
             self._distances = self._measure_distances()
             shares = self._shares()
-            self.block = self._block(shares)
+            chunks, units, caps = self._smallest_block()
+            self.block = self._block(shares, chunks, units, caps)
             self.task = self._task(math.prod(shares))
-            self._balance()
+            self._balance(units)
         self.has_whole_sum = self._points(self.block, K) == k
         rows_apart = [axis[C] for axis in self.axes[self.lanes :]]
         #: Whether the kernel writes each line of C once and whole, past the cache.
@@ -169,9 +170,10 @@ class Blocking:
             shares[role] *= [p for p in (2, 3, 5, 7, missing) if missing % p == 0][0]
         return shares
 
-    def _block(self, shares: list[int]) -> list[int]:
+    def _block(
+        self, shares: list[int], chunks: list[int], units: list[int], caps: list[int]
+    ) -> list[int]:
         builder, (batch, m, n, k) = self._builder, self._totals
-        chunks, units, caps = self._smallest_block()
 
         def fill(role: int, limit: float) -> int:
             grow(chunks, self.groups[role], caps, self._distances, max(1, int(limit)), units)
@@ -269,7 +271,7 @@ class Blocking:
         grow(counts, self.groups[K], blocks, steps, terms, ones)
         return [min(n, chunk * count) for n, chunk, count in zip(self.extents, self.block, counts)]
 
-    def _balance(self) -> None:
+    def _balance(self, units: list[int]) -> None:
         """Make the tasks smaller along one axis, if that evens out the threads' shares."""
         if self._threads == 1:
             return
@@ -285,7 +287,6 @@ class Blocking:
             * (i not in whole)
             for i, x in enumerate(self.axes)
         ]
-        units = self._smallest_block()[1]
         i, chunk = balancing_cut(self.extents, self.task, distances, units, self._threads)
         if chunk:
             self.task[i], self.block[i] = chunk, even_chunk(chunk, self.block[i], units[i])

@@ -16,12 +16,15 @@ from ...ir.axes import dense_strides, roles
 from ...ir.program import Step, View
 from ...passes.lowering import Reader
 from .builder import Builder
-from .strategy import cheapest
+from .strategy import cheapest, fills
 
 #: A tensor this many times smaller than another costs next to nothing to copy.
 _MINOR = 8
 #: Cycles per vector of a transposing copy.
 _PACK_CYCLES = 4
+#: A result of so few blocks and labels is copied in less time than its layouts take to compare.
+#: One with more labels hands its layout on to larger tensors.
+_FEW_BLOCKS, _FEW_LABELS = 4, 6
 
 
 class Layouts:
@@ -40,6 +43,8 @@ class Layouts:
             added = self._size([c for c in small.strides if c not in large.strides])
         views = [large, small][: len(inputs)]
         leads = [self._run(view, labels) for view in views]
+        if len(labels) <= _FEW_LABELS and self._size(labels) <= _FEW_BLOCKS * self._builder.block:
+            return self._first_fit(leads, labels, reader)
         thin = added * self._size([c for c in large.strides if c not in labels]) <= 16
         if thin and self._size(leads[0]) >= 4 * self._builder.lanes:
             inherited = _led_by(leads[0], labels)
@@ -70,6 +75,16 @@ class Layouts:
                 - vectors * (order == labels)
             ),
         )
+
+    def _first_fit(self, leads: list[list[int]], labels: list[int], reader: Reader) -> list[int]:
+        """The first inherited order that suits the reader, or else the given one."""
+        lanes = self._builder.lanes
+        for lead in leads:
+            if (size := self._size(lead)) >= 2 * lanes or fills(size, lanes):
+                order = _led_by(lead, labels)
+                if self._reading_cycles(order, labels, reader) <= 1:
+                    return order
+        return labels
 
     def _writing_cycles(self, inputs: Sequence[View], order: Sequence[int]) -> float:
         with scoped():

@@ -121,8 +121,9 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
         axes = options.pop("dims")
     if type(a) is ndarray and type(b) is ndarray and not options and not is_compiling():
         return ON_ARRAYS.run((_hashable(axes), "tensordot"), (a, b), _plan_tensordot, _C_ORDER)
-    if not options and (hook := getattr(type(a), "__tensordot__", None)):
-        return hook(a, a, b, _hashable(axes))
+    for x in (a, b):
+        if hasattr(type(x), "__tensordot__"):  # a stand-in of `fuse`
+            return x.__tensordot__(a, b, _hashable(axes), options)
     if record := recorder(a, b):
         return record(tensordot, a, b, axes, **options)
     equation = tensordot_equation(_shape(a), _shape(b), _hashable(axes))

@@ -21,7 +21,7 @@ def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
     if record := recorder(a):
         return record(transpose, a, axes)
     if hasattr(type(a), "__einsum__"):
-        return a.permute(axes)
+        return a._permuted(axes)
     if type(a) is np.ndarray or not hasattr(a, "new_empty"):
         return as_array(a, "a").transpose(axes)
     return einsum(a, range(np.ndim(a)), _permutation(a, axes))

@@ -18,12 +18,15 @@ from strided_einsum_kernels.native import Object
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, profiler
+from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 _CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
+#: A block whose calls no `TorchFunctionMode` sees, and the items of nested containers.
+functions_off, leaves = _C.DisableTorchFunction, tree_leaves
 transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 #: Whether a tensor stands for zeros and has no memory, as the gradient of `sgn` does.
 is_zero: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor

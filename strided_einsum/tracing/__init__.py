@@ -1,6 +1,6 @@
 """`fuse`: records what a function does to its arrays, and runs all of that as a few graphs."""
 
+from .errors import TraceError
 from .functions import FunctionPlan, fuse
-from .trace import TraceError
 
 __all__ = ["FunctionPlan", "TraceError", "fuse"]

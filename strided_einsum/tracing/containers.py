@@ -6,12 +6,13 @@ import copy
 import gc
 from collections import deque
 from collections.abc import Callable
+from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from .stand_ins import StandIn
+from .stand_ins import is_stand_in
 
 #: How far into an object of another class a stand-in is looked for.
 _DEPTH = 4
@@ -20,13 +21,13 @@ _DEPTH = 4
 def mapped(function: Callable[[Any], Any], tree: Any, made: list[Any] | None = None) -> Any:
     """A copy of `tree` with `function` applied to all in it that is no container.
 
-    `made` gets each new container that can be changed, and its `contents`.
+    `made` gets each container that can be changed, old or new, and its `contents`.
     """
     kind = type(tree)
     if not issubclass(kind, _CONTAINERS):
         return function(tree)
     parts = [
-        function(x) if type(x) is np.ndarray or type(x) is StandIn else mapped(function, x, made)
+        function(x) if type(x) is np.ndarray else mapped(function, x, made)
         for x in (tree.values() if issubclass(kind, dict) else tree)
     ]
     if issubclass(kind, tuple):
@@ -37,7 +38,7 @@ def mapped(function: Callable[[Any], Any], tree: Any, made: list[Any] | None = N
         for key, part in zip(tree if issubclass(kind, dict) else range(len(tree)), parts):
             new[key] = part
     if made is not None:
-        made.append((new, contents(new), parts))  # which keeps the identities in use
+        made += [(x, contents(x)) for x in (tree, new)]
     return new
 
 
@@ -45,10 +46,13 @@ _CONTAINERS = list, tuple, dict, deque
 
 
 def contents(container: Any) -> list[Any]:
-    """What changes when an item of `container` is added, replaced or moved."""
-    if isinstance(container, dict):
-        return [*container, *map(id, container.values())]
-    return list(map(id, container))
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def has_changed(container: Any, before: list[Any]) -> bool:
+    """Whether an item has been added, replaced or moved since the `contents` were `before`."""
+    now = contents(container)
+    return len(now) != len(before) or not all(map(is_, now, before))
 
 
 def hides_stand_in(value: Any) -> bool:
@@ -57,6 +61,6 @@ def hides_stand_in(value: Any) -> bool:
     for _ in range(_DEPTH):
         opaque = type, ModuleType, FunctionType
         level = gc.get_referents(*[x for x in level if not issubclass(type(x), opaque)])
-        if StandIn in map(type, level):
+        if any(map(is_stand_in, level)):
             return True
     return False

@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 from strided_einsum_kernels.loading import load
 
+from ..arrays.numpy import kind_of
 from ..frontend.options import Options
 from ..ir.axes import c_strides
 from ..ir.binding import Array, Binding, Runner, Target
@@ -38,12 +40,20 @@ class Program:
         if not all([stage.fits(trace) for stage in stages]):  # then each call meets the limit alone
             self.steps = _Planner(trace, results, threads, False).steps
         last = {value: i for i, step in enumerate(self.steps) for value in step.arguments}
+        #: The latest layouts, and the inputs that no backend reads as they are.
+        self._odd: tuple[Hashable, list[int]] = None, []
         self._dead: list[list[int]] = [[] for _ in self.steps]
         for value in last.keys() - {*results}:
-            self._dead[last[value]] += [value] * (value >= 0 and value not in trace.values)
+            self._dead[last[value]] += [value] * (value >= 0)
 
     def run(self, values: dict[int, Array], numbers: list[Any], layouts: Hashable) -> None:
         """Add the results to `values`. `layouts` stands for the strides of the inputs."""
+        known, odd = self._odd
+        if known is not layouts:
+            odd = [i for i, x in values.items() if type(x) is np.ndarray and not kind_of(x).plain]
+            self._odd = layouts, odd
+        for i in odd:
+            values[i] = values[i].astype(values[i].dtype.newbyteorder("="))
         for step, dead in zip(self.steps, self._dead):
             step(values, numbers, layouts)
             for value in dead:

@@ -2,35 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Library
-from ..arrays.numpy import as_array, kind_of
+from ..arrays.numpy import as_array
+from .errors import TraceError, recording
 from .records import Record, Recorder
-
-#: A closed-over array up to this size is compared whole, and at each use.
-_RESEALED_BYTES = 1 << 16
-
-
-class TraceError(RuntimeError):
-    """A function under `fuse` does something that cannot be recorded.
-
-    It is no `TypeError`, which torch's operators would take as a reason to try another way.
-    """
-
-    def __init__(self, operation: str) -> None:
-        super().__init__(
-            f"fuse cannot trace {operation}. It traces einsum, tensordot and ncon, + - * / @, "
-            "transposes, conj, sum, reshapes and basic slices"
-        )
-
-
-#: An array, what to compute from it to notice a write, and what that gave at first.
-_Seal = tuple[Any, Callable[[Any], Any], Any]
+from .writes import Watch
 
 
 class Branch(dict[Hashable, "Branch"]):
@@ -41,15 +22,15 @@ class Branch(dict[Hashable, "Branch"]):
     def __init__(self, record: Any = None) -> None:
         self.record = record
         #: For the calls that ended here, by the values that they returned.
-        self.programs: Any = None
+        self.programs: dict[tuple[int, ...], Any] = {}
 
 
 class Trace:
-    """`records` describes each value, and `values` has the arrays of those that are inputs."""
+    """`records` describes each value, and `values` has the arrays that are no arguments."""
 
     __slots__ = (
-        "_captured", "_locked", "_mode", "_seals", "branch", "device", "grown", "library",
-        "numbers", "options", "records", "values",
+        "_captured", "_mode", "_watch", "branch", "device", "grown", "library", "numbers",
+        "options", "records", "values",
     )  # fmt: skip
 
     def __init__(
@@ -61,26 +42,23 @@ class Trace:
         arrays: list[Any],
     ) -> None:
         self.library, self.device, self.options, self.branch = library, device, options, root
-        root.record = root.record or [Record(tuple(x.shape), x.dtype) for x in arrays]
+        root.record = root.record or list(map(_input, arrays))
         self.records: list[Record] = list(root.record)
-        self.values, self.numbers = dict(enumerate(arrays)), list[Any]()
+        self.values, self.numbers = dict[int, Any](), list[Any]()
         #: How many branches this call has added.
         self.grown = 0
-        self._captured: dict[int, tuple[Any, int, Any]] = {}
-        self._locked: list[np.ndarray] = []
-        #: Arrays that are read later, each with what a write to it would change.
-        self._seals: list[_Seal] = []
+        self._captured: dict[int, tuple[Any, int]] = {}
+        #: It is None before and after the function runs.
+        self._watch: Watch | None = None
         self._mode = library.NAME == "torch" and _torch_mode(library.xp, device)
-        if self._mode:
-            self._seals += [(x, _version, _version(x)) for x in arrays]
-        else:
-            self._lock(arrays)
 
     def add(self, key: tuple[Any, ...], *parameters: Any) -> int:
         """The value of `key`: the name of a `Recorder`'s method, its arguments, and its parameters.
 
         Where those cannot be hashed, `key` has something that stands for them.
         """
+        if (watch := self._watch) is None:
+            raise TraceError("an array that was kept from another call")
         if self._mode and self._mode != _torch_mode(self.library.xp, self.device):
             raise TraceError("a block with another gradient or autocast mode")
         if (branch := self.branch.get(key)) is None:
@@ -94,7 +72,8 @@ class Trace:
             branch = self._grow(key, record)
         self.branch = branch
         self.records.append(branch.record)
-        return len(self.records) - 1
+        watch.note(value := len(self.records) - 1, key[0], branch.record)
+        return value
 
     def _grow(self, key: Hashable, record: Record) -> Branch:
         self.grown += 1
@@ -105,106 +84,57 @@ class Trace:
         return -len(self.numbers)
 
     def captured(self, given: Any) -> int:
-        """The value of an array that is no argument. It is read later, so it must stay as it is."""
+        """The value of an array that is no argument."""
+        if (watch := self._watch) is None:
+            raise TraceError("an array that was kept from another call")
         if earlier := self._captured.get(id(given)):
-            if given.nbytes <= _RESEALED_BYTES:
-                self._check([earlier[2]])
             return earlier[1]
-        array: Any
-        if self.library.NAME == "numpy":
-            if hasattr(given, "requires_grad"):
-                raise TraceError("a tensor among NumPy arguments")
-            if isinstance(given, np.matrix):
-                raise TraceError("a numpy.matrix")
-            bases = [array := plain_array(as_array(given, "an operand"))]
-            while isinstance(bases[-1].base, np.ndarray):
-                bases.append(bases[-1].base)
-            self._lock(bases)
-        else:
-            from ..arrays.torch_operands import placed
-
-            array = placed(given, self.device)
-        self._seals.append((array, _seal, _seal(array)))
-        key = "captured", array.shape, self.library.strides(array), array.dtype
+        with watch.unobserved():
+            array = self._converted(given)
+            key = "captured", array.shape, getattr(array, "strides", None), array.dtype
         known = self.branch.get(key)
-        self.branch = (
-            self._grow(key, Record(tuple(array.shape), array.dtype)) if known is None else known
-        )
+        self.branch = self._grow(key, _input(array)) if known is None else known
         self.values[index := len(self.records)] = array
         self.records.append(self.branch.record)
-        if hasattr(given, "nbytes"):  # a list may change, and is copied at each use
-            self._captured[id(given)] = given, index, self._seals[-1]
+        watch.add(index, array)
+        if array is given:  # anything else may change, and is converted at each use
+            self._captured[id(given)] = given, index
         return index
 
-    def record(self, function: Callable[..., Any], args: Sequence[Any], keywords: Any) -> Any:
-        """`function`'s result, with this trace open."""
+    def _converted(self, given: Any) -> Any:
+        if self.library.NAME == "torch":
+            from ..arrays.torch_operands import placed
+
+            return placed(given, self.device)
+        if hasattr(given, "requires_grad"):
+            raise TraceError("a tensor among NumPy arguments")
+        if isinstance(given, np.matrix):
+            raise TraceError("a numpy.matrix")
+        return as_array(given, "an operand")
+
+    def record(
+        self, function: Callable[..., Any], args: Any, keywords: Any, exposed: Sequence[Any]
+    ) -> Any:
+        """`function`'s result, with this trace open. It may write to the arguments `exposed`."""
+        self._watch = watch = Watch(self.device)
+        for value, array in enumerate(exposed):
+            watch.add(value, array)
+        recording.is_on = True
         try:
-            result = function(*args, **keywords)
-        except ValueError as error:
-            if self._locked and "read-only" in str(error):
-                raise TraceError("a write to an array that an earlier operation reads") from error
-            raise
+            with watch.observing():
+                result = function(*args, **keywords)
+            if recording.refused:
+                raise recording.refused
         finally:
-            for array in self._locked:
-                _unlock(array)
-        self._check(self._seals)
+            recording.is_on, recording.refused, self._watch = False, None, None
+        watch.check()
         return result
-
-    def _lock(self, arrays: Sequence[np.ndarray]) -> None:
-        for array in arrays:
-            if not (flags := array.flags).writeable:
-                continue
-            if flags.owndata or _can_unlock(array):
-                flags.writeable = False
-                self._locked.append(array)
-            else:
-                self._seals.append((array, _seal, _seal(array)))
-
-    def _check(self, seals: Sequence[_Seal]) -> None:
-        if any([mark(array) != before for array, mark, before in seals]):
-            raise TraceError("a write to an array that an earlier operation reads")
-
-
-def _can_unlock(view: np.ndarray) -> bool:
-    """NumPy never makes a view writeable unless it sees that its base is, as a tensor's is not."""
-    try:
-        view.flags.writeable = True
-    except ValueError:
-        return False
-    return view.base is not None
-
-
-def _unlock(array: Any) -> None:
-    try:
-        array.flags.writeable = True
-    except ValueError:  # this trace, or another thread's, has locked its base since
-        _unlock(array.base)
-        _unlock(array)
 
 
 def _torch_mode(torch: Any, device: str) -> tuple[bool, bool]:
     return torch.is_grad_enabled(), torch.is_autocast_enabled(device.partition(":")[0])
 
 
-def _version(tensor: Any) -> Any:
-    return tensor.is_inference() or tensor._version
-
-
-def _seal(array: Any) -> Any:
-    """A checksum: older views can write to a locked array, and `.data` changes no version."""
-    if type(array) is not np.ndarray:
-        torch = sys.modules["torch"]
-        if array.is_meta or (array.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return _version(array)
-        plain = array.detach().resolve_conj().resolve_neg()
-        parts = (plain.real, plain.imag) if plain.is_complex() else (plain,)
-        words = [x.view(getattr(torch, f"int{8 * x.itemsize}")) for x in parts]
-        return _version(array), [int(x.sum()) for x in words]
-    if array.nbytes <= _RESEALED_BYTES:
-        return array.tobytes()
-    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-    return [x.view(f"u{x.itemsize}").sum() for x in parts if x.itemsize <= 8 and x.dtype != object]
-
-
-def plain_array(array: np.ndarray) -> np.ndarray:
-    return array if kind_of(array).plain else array.astype(array.dtype.newbyteorder("="))
+def _input(array: Any) -> Record:
+    is_swapped = type(array) is np.ndarray and not array.dtype.isnative
+    return Record(tuple(array.shape), array.dtype.newbyteorder("=") if is_swapped else array.dtype)

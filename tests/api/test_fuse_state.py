@@ -1,0 +1,195 @@
+"""A fused function follows changes to all that it can reach, and notices writes to its arrays."""
+
+import functools
+import sys
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+from support.libraries import both, cases, torch
+from support.operands import put
+
+import strided_einsum as se
+from strided_einsum.tracing import writes
+
+SCALE = 1.0
+settings = ModuleType("settings")
+
+
+def scaled(x, depth=2):
+    return scaled(x, depth - 1) if depth else SCALE * x
+
+
+def runs(f, call):
+    """How many times `call` runs the code of `f`."""
+    codes = []
+    sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return codes.count(f.__code__)
+
+
+@both
+def test_a_closed_function_runs_once_for_new_values(lib, rng):
+    inner = se.fuse(lambda a, b: se.tensordot(a, b, 1))
+    f = lambda d, c: {k: scaled(inner(x, d[0])) * np.sqrt(c).item() for k, x in d.items()}
+    fused = se.fuse(f)
+    for count in (1, 0, 0):
+        blocks = {i: put(lib, rng.random((3, 3))) for i in range(3)}
+        assert runs(f, functools.partial(fused, blocks, 2.0)) == count
+        got, want = fused(blocks, 2.0), f(blocks, 2.0)
+        assert all(np.allclose(got[k].tolist(), want[k].tolist()) for k in want)
+
+
+def test_a_change_to_anything_in_reach_shows(monkeypatch):
+    cell, table, own = 1.0, {"a": [1.0]}, SimpleNamespace(c=1.0)
+    monkeypatch.setattr(settings, "c", 1.0, raising=False)
+
+    def helper(x, c=1.0):
+        return c * x * helper.c
+
+    def set_cell():
+        nonlocal cell
+        cell = 2.0
+
+    helper.c, bound, weights = 1.0, functools.partial(helper, c=1.0), np.ones(1)
+    for f, change in [
+        (scaled, lambda: monkeypatch.setitem(globals(), "SCALE", 2.0)),
+        (lambda x: [x * cell for _ in "a"][0], set_cell),
+        (lambda x: x * table["a"][-1], lambda: table["a"].append(2.0)),
+        (lambda x: x * settings.c, lambda: setattr(settings, "c", 2.0)),
+        (lambda x: x * own.c, lambda: setattr(own, "c", 2.0)),
+        (lambda x: x * float(weights[0]), lambda: weights.fill(2)),
+        (lambda x: helper(x), lambda: setattr(helper, "c", 2.0)),
+        (lambda x: helper(x), lambda: setattr(helper, "__defaults__", (2.0,))),
+        (bound, lambda: bound.keywords.update(c=2.0)),
+        (
+            bound,
+            lambda: setattr(helper, "__code__", (lambda x, c: 8 * x if helper else c).__code__),
+        ),
+        (lambda x: x * abs(-1), lambda: monkeypatch.setitem(globals(), "abs", lambda _: 2)),
+    ]:
+        fused = se.fuse(f)
+        before = [fused(np.ones(1))[0] for _ in range(3)][-1]
+        change()
+        assert fused(np.ones(1))[0] == 2 * before
+
+
+def test_arguments_that_compare_equal_are_told_apart():
+    fused = se.fuse(f := lambda d, c: [k * x * c for k, x in d.items()][0])
+    x = np.ones(1, int)
+    for key, c in [
+        (1, 1),
+        (1.0, 1),
+        (1, 1.0),
+        (1, 0.0),
+        (1, -0.0),
+        (1, np.float32(0)),
+        (1, 1j),
+    ] * 2:
+        assert repr(fused({key: x}, c)) == repr(f({key: x}, c))
+    fused, y = se.fuse(lambda a, b: a + a if a is b else a - b), np.ones(1, int)
+    assert [fused(*pair)[0] for pair in [(x, x), (x, y), (y, y), (y, x)]] == [2, 0, 2, 0]
+
+
+def test_effects_happen_at_each_call(capsys):
+    log, count, draw = [], 0, np.random.default_rng(0).random
+
+    def counting(x):
+        nonlocal count
+        count += 1
+        return x
+
+    for f in [counting, lambda x: log.append(1), lambda x: print(end="a")]:
+        fused = se.fuse(f)
+        for _ in range(3):
+            fused(np.ones(1))
+    assert count == len(log) == len(capsys.readouterr().out) == 3
+    noisy, fresh = se.fuse(lambda x: x * draw()), se.fuse(lambda x: (x + x, np.zeros(1), []))
+    assert len({noisy(np.ones(1))[0] for _ in range(3)}) == 3
+    results = [fresh(np.ones(1)) for _ in range(3)]
+    assert len({id(part) for result in results for part in result}) == 9
+
+
+def test_arrays_that_no_kernel_reads_are_converted_at_each_call():
+    fused = se.fuse(lambda a, b: a @ b)
+    for n in range(1, 4):
+        a, b = np.full((2, 2), n, ">f8"), np.ones((2, 2), "f8,i1")["f0"]
+        assert fused(a, b).tolist() == [[2 * n] * 2] * 2
+
+
+VIEWS = {
+    "itself": lambda x: x,
+    "transposed": lambda x: x.T,
+    "strided": lambda x: np.lib.stride_tricks.as_strided(x, x.shape, x.strides),
+    "buffer": lambda x: np.asarray(memoryview(x)),
+    "torch": torch.from_numpy,
+}
+WRITES = {
+    "one element": lambda x: x.__setitem__((-2, -2), 5),
+    "signs": lambda x: x.__imul__(-1),
+    "order": lambda x: x.__setitem__(..., x.T + 0),
+}
+
+
+@cases("side", [4, 200])
+@cases("write", WRITES)
+@cases("view", VIEWS)
+def test_a_write_after_a_read_is_refused(rng, view, write, side):
+    for step in (1, 2):
+        base = rng.random((side, side))
+        array, other = base[::step], VIEWS[view](base)
+        for f in [lambda x: x @ x.T, lambda x: array @ x.T[:, 0], lambda x: x.T[1:] * 2]:  # noqa: B023
+            with pytest.raises(se.TraceError, match="a write to an array"):
+                se.fuse(lambda x: (f(x), WRITES[write](other))[0])(array)  # noqa: B023
+            base[...] = rng.random((side, side))
+
+
+@pytest.fixture(params=["checksums", "observed"])
+def watching(request, monkeypatch):
+    """The second is how a GPU's tensors are watched."""
+    if request.param == "observed":
+        monkeypatch.setattr(writes, "_is_torch_s_alone", lambda device: True)
+
+
+@cases("dtype", ["float32", "complex128"])
+@cases("side", [3, 300])
+@cases("is_argument", [True, False])
+def test_a_write_through_the_data_of_a_torch_tensor(watching, is_argument, side, dtype):
+    weight = torch.ones(side, side, dtype=getattr(torch, dtype), requires_grad=True)
+    x, data = weight if is_argument else weight.detach().clone(), weight.data
+
+    def undone(x):
+        first = x @ weight
+        data.add_(1)
+        second = x @ weight
+        data.sub_(1)
+        return second - first
+
+    assert se.fuse(lambda x: x @ weight)(x)[0, 0] == side
+    with pytest.raises(se.TraceError, match="a write"):
+        se.fuse(undone)(x)
+    for write in (data.neg_, lambda: weight.data.add_(1), lambda: torch.add(data, 1, out=data)):
+        with pytest.raises(se.TraceError, match="a write"):
+            se.fuse(lambda x, write=write: (x @ (x if is_argument else weight), write())[0])(x)
+
+
+def test_a_torch_write_before_the_first_read_counts(watching):
+    weight = torch.ones(3, 3)
+    assert se.fuse(lambda x: (weight.data.add_(1), x @ x + weight * 2)[1])(weight)[0, 0] == 16
+
+
+def test_a_write_beside_a_slice_that_was_read_is_harmless():
+    a = np.ones((2, 3))
+    got = se.fuse(lambda x: (x[0] * 2, a[1].fill(5), x[1] * 2)[::2])(a)
+    assert np.array_equal(got, [[2] * 3, [10] * 3])
+
+
+def test_a_change_to_an_argument_s_container_or_shape_is_refused():
+    blocks = [np.ones((2, 2))]
+    with pytest.raises(se.TraceError, match="a change to a list"):
+        se.fuse(lambda x: blocks.append(1))(blocks)
+    with pytest.raises(se.TraceError, match="the shape"):
+        se.fuse(lambda x: blocks[0].resize(4, refcheck=False) or x + x)(blocks[0])

@@ -6,8 +6,6 @@ Each row gives the least median of three rounds, in which the two sides take tur
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +14,7 @@ import torch
 
 import strided_einsum as se
 
+from .harness.measure import median_seconds
 from .harness.report import figure, table
 
 Row = tuple[str, Callable[[], Any], str, Callable[[], Any]]
@@ -96,15 +95,6 @@ def chains() -> Iterator[Row]:
         "CRF, forward and backward", lambda: by_einsum().sum().backward(),
         "a logsumexp loop", lambda: by_loop().sum().backward(),
     )  # fmt: skip
-
-
-def median_seconds(call: Callable[[], Any], budget: float) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times[-999:]) < budget and len(times) < 999:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def main() -> None:

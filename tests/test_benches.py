@@ -116,6 +116,14 @@ def test_a_reproducer_makes_its_call():
         assert agree(got, measured("numpy", case)["fingerprint"], case.dtype)
 
 
+@pytest.mark.parametrize("extra", [[], ["--backward"]])
+def test_jax_and_ours_agree_under_jit(capsys, extra):
+    pytest.importorskip("benches.jit").main(
+        ["pair:seed=0", "--budget", "0", "--rounds", "1", *extra]
+    )
+    assert "geometric mean" in capsys.readouterr().out
+
+
 def test_torch_and_ours_agree_on_changing_extents():
     args = Namespace(device="cpu", calls=2, seed=0, backward=True, compile=False)
     ours, theirs = [changing.measure(name, args) for name in ("strided_einsum", "torch")]

@@ -184,3 +184,12 @@ def agree(a: list[float], b: list[float], dtype: str) -> bool:
     tolerances = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 3e-4, "complex64": 1e-3}
     tolerance = tolerances.get(dtype, 1e-9 if dtype in ("float64", "complex128") else 0)
     return bool(np.allclose(a, b, rtol=0, atol=tolerance * np.max(np.abs(b), initial=0)))
+
+
+def median_seconds(call: Callable[[], Any], budget: float) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times[-999:]) < budget and len(times) < 999:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

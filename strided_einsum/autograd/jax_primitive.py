@@ -26,14 +26,14 @@ from ..ir.dtypes import HALVES, ITEM_BYTES
 from ..ir.graph import Graph
 from ..passes.batch import batched
 from ..passes.diagonals import without_diagonals
-from ..passes.gradient import dependants, gradient, tangent
+from ..passes.gradient import dependants, gradient, tangent, with_tape
+from ..passes.tape import Tapes
 from ..runtime import Operation
 from ..system.threads import array_threads
+from . import jax_ffi
 
-#: With fewer multiplications, a call back into Python takes longer than XLA's own steps.
-_LEAST_MULTIPLICATIONS = 1 << 21
-#: Under `jit` such a call copies its results, which pays from this many multiplications for each.
-_LEAST_REUSE = 256
+#: With fewer multiplications, XLA gains more by fusing the steps with their neighbours.
+_LEAST_MULTIPLICATIONS = 1 << 18
 Sizes = tuple[int, ...]
 
 contract = Primitive("strided_einsum")
@@ -46,7 +46,7 @@ def apply(operation: Operation, sizes: Sizes, operands: Sequence[Any]) -> Sequen
     is_ours = operation.options.engine != "array" and graph.semiring == "sum-product"
     is_ours &= graph.dtype in ITEM_BYTES and graph.dtype not in HALVES
     is_ours &= {*map(type, sizes)} <= {int} and 0 not in sizes
-    if not is_ours or not _repays(operation, sizes, _LEAST_MULTIPLICATIONS):
+    if not is_ours or not _repays(operation, sizes):
         return _on_xla(*operands, operation=operation, sizes=sizes)
 
     def build() -> Any:
@@ -59,10 +59,10 @@ def apply(operation: Operation, sizes: Sizes, operands: Sequence[Any]) -> Sequen
     return contract.bind(*operands, *diagonals, operation=own, sizes=sizes)  # type: ignore[no-any-return]
 
 
-def _repays(operation: Operation, sizes: Sizes, multiplications: int) -> bool:
+def _repays(operation: Operation, sizes: Sizes) -> bool:
     loops = [{c for read in node.reads for c in read.labels} for node in operation.graph.nodes]
     work = sum([prod([sizes[c] for c in labels]) for labels in loops])
-    return work >= multiplications or operation.options.engine != "auto"
+    return work >= _LEAST_MULTIPLICATIONS or operation.options.engine != "auto"
 
 
 def _on_xla(*operands: Any, operation: Operation, sizes: Sizes) -> list[Any]:
@@ -72,14 +72,16 @@ def _on_xla(*operands: Any, operation: Operation, sizes: Sizes) -> list[Any]:
     return [(x if "complex" in own.dtype else x.real).astype(own.dtype) for x, own in values]
 
 
+def _threads(operation: Operation) -> int:
+    return operation.options.threads or array_threads()  # type: ignore[attr-defined]
+
+
 def _on_kernels(operation: Operation, sizes: Sizes, *operands: Any) -> Sequence[Any]:
-    arrays, threads = list(map(np.asarray, operands)), operation.options.threads  # type: ignore[attr-defined]
+    arrays, threads = list(map(np.asarray, operands)), _threads(operation)
     strides = tuple(map(library("numpy").strides, arrays))
-    if (
-        runner := CALLS.get(key := (operation, sizes, threads or array_threads(), strides))
-    ) is None:
+    if (runner := CALLS.get(key := (operation, sizes, threads, strides))) is None:
         layouts = tuple(map(c_strides, operation.graph.output_shapes(sizes)))
-        runner = operation.bind(Binding(sizes, strides, layouts, key[2]))
+        runner = operation.bind(Binding(sizes, strides, layouts, threads))
         keep(key, runner, len(arrays), True)
     return runner(arrays)  # type: ignore[no-any-return]
 
@@ -104,27 +106,31 @@ def _abstractly(*_: Any, operation: Operation, sizes: Sizes) -> list[Any]:
     return [jax.core.ShapedArray(*result) for result in _results(operation.graph, sizes)]
 
 
-def _by_callback(*operands: Any, operation: Operation, sizes: Sizes) -> Any:
+def _by_ffi(*operands: Any, operation: Operation, sizes: Sizes) -> Any:
     results = [jax.ShapeDtypeStruct(*result) for result in _results(operation.graph, sizes)]
-    if not _repays(operation, sizes, _LEAST_REUSE * sum(x.size for x in results)):
-        return _on_xla(*operands, operation=operation, sizes=sizes)
-    return jax.pure_callback(partial(_on_kernels, operation, sizes), results, *operands)
+    if call := jax_ffi.custom_call(operation, sizes, _threads(operation), results):
+        return call(*operands)
+    return _on_xla(*operands, operation=operation, sizes=sizes)
 
 
 def _lowered_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
-    """An exported function cannot call back into Python."""
+    """An exported function may run in another process, which has none of our machine code."""
     is_exported = context.module_context.lowering_parameters.for_export
-    return mlir.lower_fun(_on_xla if is_exported else _by_callback)(
-        context, *operands, **parameters
-    )
+    return mlir.lower_fun(_on_xla if is_exported else _by_ffi)(context, *operands, **parameters)
 
 
 def _jvp(primals: Any, tangents: Any, operation: Operation, sizes: Sizes) -> Any:
+    """The values come with a tape, so that the transposed tangent need not compute them again."""
+    graph = operation.graph
     varied = tuple([i for i, x in enumerate(tangents) if type(x) is not ad.Zero])
-    own = operation.derive(("tangent", varied), lambda: tangent(operation.graph, varied))
-    linear = operation.derive(("linear", varied), lambda: operation.like(own.graph))
-    inputs = [*[primals[i] for i in own.saved], *[tangents[i] for i in own.given]]
-    values = contract.bind(*primals, operation=operation, sizes=sizes)
+    tape, _ = operation.derive(("tapes", varied), lambda: Tapes.of(graph, varied))(sizes)
+    taping = operation.derive(("taped", tape), lambda: operation.like(with_tape(graph, tape)))
+    own = operation.derive(("tangent", varied, tape), lambda: tangent(graph, varied, tape))
+    linear = operation.derive(("linear", varied, tape), lambda: operation.like(own.graph))
+    everything = contract.bind(*primals, operation=taping, sizes=sizes)
+    values, kept = everything[: len(graph.outputs)], everything[len(graph.outputs) :]
+    known = dict(enumerate(primals)) | dict(zip(tape, kept))
+    inputs = [*[known[i] for i in own.saved], *[tangents[i] for i in own.given]]
     changes = contract.bind(*inputs, operation=linear, sizes=sizes) if own.found else ()
     found = dict(zip(own.found, changes))
     zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in values]

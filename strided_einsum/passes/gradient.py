@@ -58,12 +58,12 @@ def gradient(
     return Derivative(numbered(inputs, sweep.nodes, outputs, graph), saved, used, found)
 
 
-def tangent(graph: Graph, varied: tuple[int, ...]) -> Derivative:
-    """The outputs' tangents, from those of the inputs `varied`.
+def tangent(graph: Graph, varied: tuple[int, ...], tape: tuple[int, ...] = ()) -> Derivative:
+    """The outputs' tangents, from those of the inputs `varied`. It reads the nodes in `tape`.
 
     A gradient is linear in its cotangents, and its own gradient by them is the tangent.
     """
-    first = gradient(graph, varied, tuple(range(len(graph.outputs))))
+    first = gradient(graph, varied, tuple(range(len(graph.outputs))), tape)
     cotangents = tuple(range(len(first.saved), len(first.graph.inputs)))
     second = gradient(first.graph, cotangents, tuple(range(len(first.found))))
     return Derivative(

@@ -125,7 +125,7 @@ VIEWS = {
     "transposed": lambda x: x.T,
     "strided": lambda x: np.lib.stride_tricks.as_strided(x, x.shape, x.strides),
     "buffer": lambda x: np.asarray(memoryview(x)),
-    "torch": torch.from_numpy,
+    "torch": lambda x: torch.from_numpy(x),
 }
 WRITES = {
     "one element": lambda x: x.__setitem__((-2, -2), 5),

@@ -131,7 +131,7 @@ by_dispatch.register(np.ndarray, lambda x: "array")
 
 
 @both
-def test_type_tests_have_their_real_answers(lib):
+def test_numpy_and_torch_type_tests_have_their_real_answers(lib):
     kinds, weight = (list, torch.Tensor), put(lib, np.ones((2, 2)))
 
     def f(x):
@@ -175,7 +175,7 @@ def test_a_question_without_an_answer_is_refused(lib, f, words):
         se.fuse(f)(put(lib, np.ones(3)))
 
 
-def test_whether_a_tensor_is_a_parameter_is_refused():
+def test_whether_a_torch_tensor_is_a_parameter_is_refused():
     with pytest.raises(se.TraceError, match="parameter"):
         se.fuse(lambda x: isinstance(x, torch.nn.Parameter))(torch.ones(2))
 

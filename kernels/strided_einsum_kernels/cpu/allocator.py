@@ -30,7 +30,7 @@ _ORIGIN, _CAPACITY, _NEXT, _HEAP = range(-4, 0)
 _ALIGN = 64
 _SPARE_BYTES, _MOST_BLOCKS = 32 << 20, 32
 #: NumPy asks for huge pages from this size on.
-_HUGE_BYTES = 4 << 20
+HUGE_BYTES = 4 << 20
 #: The position of `PyDataMem_SetHandler` in NumPy's C API.
 _SET_HANDLER = 304
 _POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
@@ -92,6 +92,11 @@ def numpy_context() -> Context:
     capsule = wrap(address, address + _Handler.capsule_name.offset, None)
     (context := Context()).run(ctypes.PYFUNCTYPE(_OBJECT, _OBJECT)(table[_SET_HANDLER]), capsule)
     return context
+
+
+def heap_functions() -> tuple[int, int, int]:
+    """The addresses of the heap, of `malloc(heap, bytes)` and of `free(heap, block, bytes)`."""
+    return ctypes.addressof(_heap), _malloc(), _free()
 
 
 def endower(owner: Owner) -> Callable[[int, int], int | None]:
@@ -162,7 +167,7 @@ def _take(f: Function, heap: Value, size: Value) -> Value:
         with f.when(origin.compare("ne", 0)):
             found[block] = new = (origin + 2 * _ALIGN).op("and", -_ALIGN)
             new[_ORIGIN], new[_CAPACITY], new[_HEAP] = origin, capacity, heap
-            with f.when(size.compare("uge", _HUGE_BYTES)):
+            with f.when(size.compare("uge", HUGE_BYTES)):
                 platform.advise_huge_pages(f, new, capacity)
     return found[block]
 

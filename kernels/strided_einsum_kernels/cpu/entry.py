@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from . import jit, launch, teams
-from .ir import Function
+from .ir import Function, Value
 from .ops import (
     BETA,
     CALLER,
@@ -34,12 +34,8 @@ def entry(arrays: bool) -> Callable[..., None]:
     return jit.python_function(_run(arrays), None)
 
 
-@jit.kernel(2)
-def _run(f: Function, arrays: bool) -> None:
-    none, items = f.arguments
-    code, *numbers = [f.call("PyTuple_GetItem", "i64", items, f.word(i)) for i in range(4)]
-    program = f.call("PyBytes_AsString", "i64", code)
-    team, workspace, beta = [f.call("PyLong_AsLongLong", "i64", x) for x in numbers]
+def begin(f: Function, program: Value, workspace: Value, beta: Value) -> tuple[Value, Value]:
+    """Emit the state of a run and its outermost frame, which lacks only the tensors."""
     state, frame = f.stack(STATE_WORDS), workspace + program[launch.FRAME_AT]
     for words, count in ((state, STATE_WORDS), (frame, HEADER)):
         for i in range(count):
@@ -48,6 +44,16 @@ def _run(f: Function, arrays: bool) -> None:
     state[SCRATCH_BYTES], state[BETA] = program[launch.SCRATCH_BYTES], beta
     frame[SCRATCH], frame[STATE] = workspace + program[launch.SCRATCH_AT], state
     frame[launch.ARENA] = workspace
+    return state, frame
+
+
+@jit.kernel(2)
+def _run(f: Function, arrays: bool) -> None:
+    none, items = f.arguments
+    code, *numbers = [f.call("PyTuple_GetItem", "i64", items, f.word(i)) for i in range(4)]
+    program = f.call("PyBytes_AsString", "i64", code)
+    team, workspace, beta = [f.call("PyLong_AsLongLong", "i64", x) for x in numbers]
+    state, frame = begin(f, program, workspace, beta)
     with f.loop(0, program[launch.TENSOR_COUNT]) as tensor:
         item = f.call("PyTuple_GetItem", "i64", items, tensor.index + 4)
         # NumPy's C API fixes `data` as the first field after the object header.

@@ -63,7 +63,7 @@ def release(f: Function, memory: Value) -> None:
 
 
 def wake(f: Function, memory: Value, threads: Value, worker_address: Value) -> None:
-    """Emit the start of missing workers and the wake-up of sleeping ones. It needs the GIL.
+    """Emit the start of missing workers and the wake-up of sleeping ones. It needs the pool.
 
     Where the system refuses a thread, the others do its share.
     """

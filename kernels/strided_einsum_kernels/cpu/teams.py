@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -141,7 +141,9 @@ def _in_child() -> None:
 at_fork(_before_fork, _in_parent, _in_child)
 
 
-def run(f: Function, team: Value, op: Value, frame: Value, main: Value) -> None:
+def run(
+    f: Function, team: Value, op: Value, frame: Value, main: Value, has_gil: bool = True
+) -> None:
     """Emit a run of `op` without the GIL, with the `team` if that is not 0 and its pool is free.
 
     The pool is claimed and released here, where no Ctrl-C can come between the two. Only the `main`
@@ -161,7 +163,7 @@ def run(f: Function, team: Value, op: Value, frame: Value, main: Value) -> None:
                     memory[pool.HOSTED], state[CALLER] = 1, 0
                 else:
                     pool.wake(f, memory, threads, team[_WORKER])
-    with without_gil(f, frame, stack):
+    with without_gil(f, frame, stack) if has_gil else nullcontext():
         for hosted in f.branches(visit[guests.LIBRARY].compare("ne", 0)):
             if hosted:
                 guests.invite(f, team[_ROSTER], visit, state[POOL], team[_GUEST], op, frame)

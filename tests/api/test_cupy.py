@@ -1,6 +1,7 @@
 """CuPy's arrays on our GPU kernels. These need an NVIDIA card."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -54,6 +55,54 @@ def test_work_is_in_the_order_of_the_current_stream():
         assert bool((a == 1).all())
     gc.collect()
     se.release_memory()  # frees tables that were used on that stream
+
+
+def test_streams_that_come_and_go_leave_nothing_behind():
+    torch, a = pytest.importorskip("torch"), cupy.ones((512, 512))
+    cupy.cuda.Device().synchronize()
+
+    def visit(count):
+        streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(count)]
+        results, totals = [], []
+        for i, stream in enumerate(streams):
+            with stream:
+                results.append(se.einsum("ab,bc,cd->ad", a * i, a, a))
+                totals.append(se.einsum("ab,bc,cd,de,ef,fa->", results[-1], *[a / 512] * 5))
+        cupy.cuda.Device().synchronize()
+        assert [float(x) for x in totals] == [i * 512.0**3 for i in range(count)]
+        return list(map(weakref.ref, streams))
+
+    visit(40)
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(5):
+        gone = visit(40)
+        gc.collect()
+        assert not any(stream() for stream in gone)
+    assert torch.cuda.memory_reserved() < 1.5 * reserved
+    se.release_memory()
+    torch.cuda.empty_cache()
+
+
+@cases("others", [0, 40])
+def test_a_dropped_result_is_not_overwritten_while_its_stream_reads_it(others):
+    a, slow = cupy.ones((1024, 1024)), cupy.ones((4096, 4096))
+    first, *rest = [cupy.cuda.Stream(non_blocking=True) for _ in range(2 + others)]
+    cupy.cuda.Device().synchronize()
+    with first:
+        result = se.einsum("ab,bc->ac", a, a)
+    for stream in rest:
+        with stream:
+            se.einsum("ab,bc->ac", a, a)
+    with first:
+        for _ in range(20):
+            slow @ slow
+        copy = result + 0
+        del result
+    for stream in rest[::-1]:
+        with stream:
+            se.einsum("ab,bc->ac", a * 0, a)
+    first.synchronize()
+    assert bool((copy == 1024).all())
 
 
 def test_the_plan_runs_our_kernels_and_refuses_a_foreign_out():

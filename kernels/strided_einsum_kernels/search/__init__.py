@@ -29,12 +29,13 @@ def call(module: str, name: str, *arguments: Any) -> int:
 
 @cache
 def _load(module: str, name: str, count: int) -> Callable[..., int]:
-    load_module = load("strided_einsum_kernels.cpu.jit").load_module
+    jit = load("strided_einsum_kernels.cpu.jit")
     folder, symbol = resources.files(__name__), f"search_{name}"
     files = ("__init__", "bitsets", "anneal", module)
     sources = "".join([folder.joinpath(f"{file}.py").read_text("utf-8") for file in files])
     sources += os.environ.get("NUMBA_OPT", "")  # unoptimized code must not outlive the setting
-    address = load_module(symbol, sources, lambda: _translate(module, name, symbol))
+    store = jit.store_for(symbol, sources)
+    address = jit.load_module(symbol, store, lambda: _translate(module, name, symbol))
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(address)
 
 

@@ -81,16 +81,15 @@ def fuse(
         arguments = Arguments(given, True)
         if not arguments.layouts:  # it has no arrays, or tensors that torch must see every use of
             return function(*args, **keywords)
-        is_closed = list(map(id, arrays)) == list(map(id, arguments.arrays))
         if (known := CALLS.get(key := key_of(arguments.library, arguments.layouts))) is None:
             refuse_exact_types(function)
             known = _Known()
         call, size_bytes = (
-            Call(function, arguments, options, known.root, is_closed),
+            Call(function, arguments, options, known.root, bool(surroundings)),
             known.size_bytes,
         )
         replay = Replay(call, known.program(call, key[1]))
-        if surroundings and is_closed and _may_replay(call):
+        if surroundings and _may_replay(call):
             if described(function, given)[0] == surroundings:  # else it has an effect of its own
                 known.remember(surroundings, replay)
         if known.size_bytes != size_bytes:

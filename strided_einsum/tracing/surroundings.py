@@ -31,7 +31,7 @@ from .errors import TraceError
 #: The results of `fuse`. Within another they are the function that they wrap.
 FUSED: WeakSet[Any] = WeakSet()
 #: Larger surroundings could take longer to describe than the function takes to run.
-_MOST_BYTES = 1 << 16
+_MOST_BYTES, _KEY_BYTES = 1 << 16, 64
 _PURE_BUILTINS = """abs all any bool chr complex dict divmod enumerate filter float frozenset int
 isinstance iter len list map max min next ord pow range reversed round set slice sorted str sum
 tuple zip AssertionError IndexError KeyError NotImplementedError RuntimeError TypeError
@@ -120,7 +120,7 @@ def _pure(torch: Any) -> dict[int, Any]:
 class _Sink(list[bytes]):
     """A file that takes only so much."""
 
-    room: float = math.inf
+    room: int
 
     def write(self, chunk: bytes) -> None:
         self.room -= len(chunk)
@@ -129,21 +129,20 @@ class _Sink(list[bytes]):
         self.append(chunk)
 
 
-class _Arguments(pickle.Pickler):
-    """Walks the built-in containers, and sets aside the arrays and all other objects in them."""
-
-    arrays: list[Any]
-    others: list[Any]
-    tensor: Any
-
-    def reducer_override(self, x: Any) -> Any:
-        if type(x) is np.ndarray or issubclass(type(x), self.tensor):
-            self.arrays.append(x)
-            return tuple, ()
-        if x is tuple:
-            return NotImplemented
-        self.others.append(x)
-        return tuple, (0,)
+def _outline(x: Any, arrays: list[Any], classes: set[type]) -> Any:
+    """`x` without its arrays, which are appended to `arrays` in the order of `mapped`."""
+    if (kind := type(x)) is dict:
+        keys: Any = [*x]
+        items: Any = x.values()
+    elif kind is list or kind is tuple:
+        keys, items = kind is list, x
+    else:
+        arrays += [x] * (kind in classes)
+        return None if kind in classes else (x,)
+    if classes.issuperset(map(type, items)):
+        arrays += items
+        return keys, len(x)
+    return keys, [_outline(item, arrays, classes) for item in items]
 
 
 class _Objects(pickle.Pickler):
@@ -171,18 +170,21 @@ class _Objects(pickle.Pickler):
 
 def described(function: Any, arguments: Any) -> tuple[bytes | None, list[Any]]:
     """The surroundings if `function` is closed, and then the distinct arrays in `arguments`."""
-    sink, torch = _Sink(), sys.modules.get("torch")
+    sink, torch, arrays = _Sink(), sys.modules.get("torch"), list[Any]()
+    classes = {np.ndarray, torch.Tensor, torch.nn.Parameter} if torch else {np.ndarray}
     # From protocol 5 on, a `bytearray`, which an array's memory may be, would pass unseen.
-    outer, inner = _Arguments(sink, 4), _Objects(sink, 4)
-    outer.arrays, outer.others, outer.tensor = [], [function], getattr(torch, "Tensor", ())
-    inner.pure = _pure(torch)
+    objects = _Objects(sink, 4)
     try:
-        outer.dump(arguments)
-        sink.room = _MOST_BYTES
-        inner.dump(outer.others)
+        outline, repeats = _outline(arguments, arrays, classes), None
+        objects.pure, sink.room = _pure(torch), _MOST_BYTES + _KEY_BYTES * len(arrays)
+        if len({*map(id, arrays)}) < len(arrays):
+            first = dict[int, int]()
+            repeats = [first.setdefault(id(x), i) for i, x in enumerate(arrays)]
+            arrays = [arrays[i] for i in first.values()]
+        objects.dump((function, outline, repeats))
     except (_OpenError, RecursionError):
         return None, []
-    return b"".join(sink), outer.arrays
+    return b"".join(sink), arrays
 
 
 def refuse_exact_types(function: Any) -> None:

@@ -76,11 +76,14 @@ def loop(
     code.words += (len(refs), len(cuts), _FIELDS + len(words), count, inherits)
     code.words += words
     code.point(serial, bodies)
-    if threads == 1:
-        return serial
+    return serial if threads == 1 else parallel(code, BLOCKS, serial, count, threads)
+
+
+def parallel(code: Code, blocks: int, record: Op, count: int, threads: int) -> Op:
+    """Share out `count` blocks, of which the kernel `blocks` runs a range from `record`."""
     op = code.begin(PARALLEL, [], [])
-    code.kernel(BLOCKS)
-    code.point(op, [serial])
+    code.kernel(blocks)
+    code.point(op, [record])
     code.words += (count, min(threads, count))
     code.kernel(SHARE)
     return op
@@ -107,7 +110,12 @@ def _sequence(f: Function) -> None:
 @jit.kernel(2)
 def _loop(f: Function) -> None:
     record, frame = f.arguments
-    f.call_address(record[_BLOCKS], record, frame, f.word(0), record[_COUNT], frame[SCRATCH])
+    run_whole(f, record, frame, frame[SCRATCH])
+
+
+def run_whole(f: Function, record: Value, frame: Value, scratch: Value) -> None:
+    """Emit a run of all the blocks of a loop."""
+    f.call_address(record[_BLOCKS], record, frame, f.word(0), record[_COUNT], scratch)
 
 
 @jit.kernel(5)

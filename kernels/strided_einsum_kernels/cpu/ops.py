@@ -39,7 +39,7 @@ Op = int
 
 #: The kernels, as `variant` numbers them.
 SEQUENCE, LOOP, BLOCKS, PARALLEL, SHARE, ANNOUNCE, SCALAR, GEMM = range(8)
-TRANSPOSE, GATHER, STREAM, CONVERT, PRODUCT = range(8, 13)
+TRANSPOSE, GATHER, STREAM, CONVERT, PRODUCT, TASKS = range(8, 14)
 #: How a step treats its target: it overwrites it, adds to it, or first multiplies it by `BETA`.
 OVERWRITE, ADD, SCALE = range(3)
 #: Most programs fit in so many words.

@@ -16,6 +16,7 @@ from . import (
     product,
     scalar,
     stream,
+    tasks,
     transpose,
 )
 
@@ -28,6 +29,7 @@ _PLAIN = {
     ops.BLOCKS: control._blocks,
     ops.PARALLEL: pool._parallel,
     ops.SHARE: pool._share,
+    ops.TASKS: tasks._tasks,
     ops.ANNOUNCE: prefetch._announce,
 }
 _VARIED: dict[int, Callable[..., int]] = {

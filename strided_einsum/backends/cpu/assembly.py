@@ -16,7 +16,7 @@ from strided_einsum_kernels.native import Borrowed, Words, scoped
 from ...ir.axes import roles
 from ...ir.binding import Binding
 from ...ir.graph import Graph
-from ...ir.program import Program, Step, View
+from ...ir.program import Program, Step
 from ...passes.lowering import lower
 from .buffers import place_buffers
 from .builder import Builder, Setting, own_refs
@@ -26,6 +26,7 @@ from .layout import Layouts
 from .products import merge_products
 from .reports import FIGURES, SECONDS
 from .steps import Place, build, terms_of
+from .waves import Stage, stages_of, wave_op
 
 #: In a longer program, equal steps share their ops, as those of a uniform network do.
 _FEW_STEPS = 8
@@ -83,34 +84,42 @@ def assemble(builder: Builder, lowered: Program, threads: int) -> tuple[Op, int]
     """The op that runs a program, and the bytes of its arena."""
     program = merge_products(builder, lowered)
     groups = fuse_steps(builder, program, threads)
-    last = [i for i, group in enumerate(groups) if not group or group.steps[-1] == i]
-    members = [group.steps if group else [i] for i, group in enumerate(groups)]
-    stages = [[program.steps[j] for j in members[i]] for i in last]
-    written = [stage[-1].target.buffer for stage in stages]
-    elements = {b: program.intermediates[b] for b in written if b > program.operands}
-    offsets, arena_bytes = place_buffers(stages, elements, builder.item)
+    stages = stages_of(builder, program, groups, threads)
+    written = [b for stage in stages for b in stage.written if b > program.operands]
+    elements = {b: program.intermediates[b] for b in written}
+    steps = [[program.steps[i] for i in stage.steps] for stage in stages]
+    offsets, arena_bytes = place_buffers(steps, elements, builder.item)
+    count = sum([len(stage.steps) if stage.tasks else 1 for stage in stages])
 
-    def refs_of(views: Sequence[View]) -> list[Ref]:
-        return [
-            (ARENA, offsets[x.buffer]) if x.buffer > program.operands else (TENSORS + x.buffer, 0)
-            for x in views
-        ]
+    def ref_of(buffer: int) -> Ref:
+        return (ARENA, offsets[buffer]) if buffer > program.operands else (TENSORS + buffer, 0)
 
-    ops, built = [0] * len(last), dict[int, _Built]()
-    for time, i in enumerate(last):
-        step, group = program.steps[i], groups[i]
+    def op_of(step: Step, refs: list[Ref], most: int, built: dict[int, _Built]) -> Op:
         small = step.multiplications(program.sizes) <= builder.tuning.tiny_multiplications
-        if group is None and len(last) > _FEW_STEPS and len(step.inputs) <= 2 and not small:
-            op = _shared(builder, step, program.sizes, threads, built)
-            ops[time] = control.call(builder.code, refs_of([*step.inputs, step.target]), op)
-            continue
+        if count > _FEW_STEPS and len(step.inputs) <= 2 and not small:
+            return control.call(
+                builder.code, refs, _shared(builder, step, program.sizes, most, built)
+            )
         with scoped():
-            if group is None:
-                refs = refs_of([*step.inputs, step.target])
-                ops[time] = build(builder, step, program.sizes, refs, Place(threads))
-            else:
+            op = build(builder, step, program.sizes, refs, Place(most))
+        return op
+
+    def wave_of(stage: Stage) -> Op:
+        built = dict[int, _Built]()
+        return wave_op(builder, program, stage, ref_of, lambda x, refs: op_of(x, refs, 1, built))
+
+    ops, known = [0] * len(stages), dict[int, _Built]()
+    for time, stage in enumerate(stages):
+        step, group = steps[time][-1], groups[stage.steps[-1]]
+        if stage.tasks:
+            ops[time] = wave_of(stage)
+        elif group is None:
+            refs = [ref_of(x.buffer) for x in (*step.inputs, step.target)]
+            ops[time] = op_of(step, refs, threads, known)
+        else:
+            with scoped():
                 fused = FusedLoop(builder, program, group)
-                ops[time] = fused.op(refs_of(fused.outside), threads)
+                ops[time] = fused.op([ref_of(x.buffer) for x in fused.outside], threads)
     return control.sequence(builder.code, ops), arena_bytes
 
 

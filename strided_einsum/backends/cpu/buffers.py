@@ -32,8 +32,8 @@ def place_buffers(
     """Byte offsets for the buffers in `elements`, and their total. A stage runs as one step."""
     born, lifetimes = dict[int, int](), dict[int, Lifetime]()
     for time, stage in enumerate(stages):
-        if stage[-1].target.buffer not in born:
-            born[stage[-1].target.buffer] = time
+        for step in stage:
+            born[step.target.buffer] = born.get(step.target.buffer, time)
         for view in [view for step in stage for view in step.inputs if view.buffer in elements]:
             size_bytes = _padded(elements[view.buffer] * item)
             lifetimes[view.buffer] = Lifetime(born[view.buffer], time, size_bytes)

@@ -27,6 +27,10 @@ class Tuning(NamedTuple):
     sum_blocks: int = 64
     #: Unless it is 0, this picks each step's lanes among the candidates, whatever they cost.
     forced_lanes: int = 0
+    #: From so many steps on, small ones run side by side. That may keep so many more blocks of
+    #: intermediates alive for each thread.
+    wave_steps: int = 16
+    wave_blocks: int = 48
 
 
 @cache

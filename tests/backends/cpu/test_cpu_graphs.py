@@ -47,6 +47,7 @@ def draw_tuning(rng):
         huge_page_bits=10,
         sum_blocks=int(rng.choice([2, 64])),
         forced_lanes=int(rng.integers(1, 1000)) * (rng.random() < 0.7),
+        wave_steps=2,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,7 +99,7 @@ class Recorder:
             raise ValueError(f"matmul cannot multiply the shapes {a.shape} and {b.shape}")
         rows, columns = "i" * (len(a.shape) > 1), "k" * (len(b.shape) > 1)
         network = parse(f"...{rows}j,...j{columns}->...{rows}{columns}", [a.shape, b.shape])
-        dtype = self._sample(operator.matmul, arguments).dtype
+        dtype = self._dtype(operator.matmul, arguments)
         return Record(
             network.result_shape, dtype, operator.matmul, arguments, [Product(network, arguments)]
         )
@@ -108,10 +108,11 @@ class Recorder:
         """`reach` is that of a number among the arguments."""
         function, arrays = getattr(operator, name), [i for i in arguments if i >= 0]
         shapes = [self._records[i].shape for i in arrays]
-        shape, dtype = np.broadcast_shapes(*shapes), self._sample(function, arguments).dtype
+        shape = shapes[0] if shapes[0] == shapes[-1] else np.broadcast_shapes(*shapes)
+        dtype = self._dtype(function, arguments)
         numbers = tuple([(~i, -1 if name == "truediv" else 1) for i in arguments if i < 0])
         products = []
-        if reach > (self._library.dtype_name(dtype) in ("float64", "complex128")):
+        if reach and reach > (self._library.dtype_name(dtype) in ("float64", "complex128")):
             pass  # it may be what keeps the values in range, so it must not move
         elif name in ("add", "sub") and not numbers:
             signs = 1, -1 if name == "sub" else 1
@@ -132,7 +133,7 @@ class Recorder:
         kept = [len(old) + c if c in axes else c for c in range(len(old)) if keep or c not in axes]
         network = Network((tuple(range(len(old))),), tuple(kept), (*old, *[1] * len(old)))
         function = operator.methodcaller("sum", axis=axes, keepdims=keep)
-        dtype = self._sample(function, arguments).dtype
+        dtype = self._dtype(function, arguments)
         return Record(
             network.result_shape, dtype, function, arguments, [Product(network, arguments)]
         )
@@ -177,17 +178,27 @@ class Recorder:
         hollow = self._library.broadcast(self._library.scalar(0, dtype, "cpu"), shape)
         return Record(tuple(function(hollow).shape), dtype, function, arguments, (), True)
 
-    def _sample(self, function: Callable[..., Any], arguments: Sequence[int]) -> Any:
-        """`function` of arrays with one element, which promote as the real ones do."""
-        lib, values = self._library, []
-        for i in arguments:
-            if i < 0:
-                values.append(self._numbers[~i])
-            else:
-                shape, dtype, *_ = self._records[i]
-                values.append(lib.scalar(1, dtype, "cpu").reshape([1] * len(shape)))
+    def _dtype(self, function: Callable[..., Any], arguments: Sequence[int]) -> Dtype:
+        """That of `function` on arrays with one element, which promote as the real ones do."""
+        lib, records = self._library, self._records
+        first = records[max(arguments[0], 0)].dtype
+        if all([i >= 0 and records[i].dtype == first for i in arguments]) and _is_inexact(
+            lib, first
+        ):
+            return first
+        values = [
+            lib.scalar(1, records[i].dtype, "cpu").reshape([1] * len(records[i].shape))
+            if i >= 0
+            else self._numbers[~i]
+            for i in arguments
+        ]
         with np.errstate(all="ignore"):
-            return function(*values)
+            return function(*values).dtype
+
+
+@cache
+def _is_inexact(library: Library, dtype: Dtype) -> bool:
+    return library.dtype_name(dtype).startswith(("float", "complex"))
 
 
 def reach_of(number: Any) -> int:
@@ -205,6 +216,8 @@ def _einsum(subscripts: Subscripts, options: Any, *operands: Any) -> Any:
 
 def _spread(shapes: Sequence[Shape], shape: Shape) -> Network:
     """Arrays of `shapes`, each broadcast to `shape`. Later labels are for axes of extent 1."""
+    if all([own == shape for own in shapes]):
+        return Network((axes := tuple(range(len(shape))),) * len(shapes), axes, shape)
     sizes, terms = list(shape), []
     for own in shapes:
         term = list(range(len(shape) - len(own), len(shape)))

@@ -275,9 +275,10 @@ def _expand(
         names, coefficient = dict(zip(axes, [labels[c] for c in own])), times(coefficient, factor)
         renamed = tuple([names[c] for c in read.labels])
         reads.append(Read(read.value, renamed, read.conjugated != (i in conjugated)))
-    *inner, last = graph_of(network.inputs, output, merges, "").nodes
-    for node in inner:
-        pair = [reads[x.value] for x in node.reads]
-        reads.append(builder.product(pair, tuple([labels[c] for c in node.labels])))
-    pair = [reads[x.value] for x in last.reads]
-    return [Term(coefficient, tuple(pair), tuple([labels[c] for c in output]))]
+    if len(reads) > 2:
+        *inner, last = graph_of(network.inputs, output, merges, "").nodes
+        for node in inner:
+            pair = [reads[x.value] for x in node.reads]
+            reads.append(builder.product(pair, tuple([labels[c] for c in node.labels])))
+        reads = [reads[x.value] for x in last.reads]
+    return [Term(coefficient, tuple(reads), tuple([labels[c] for c in output]))]

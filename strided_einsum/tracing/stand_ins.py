@@ -155,7 +155,9 @@ class StandIn:
         key = "einsum", (a._value, b._value) if both else self._values((a, b)), None, axes
         if not options and key in trace.branch:
             return self._made(trace.add(key), Mutable)
-        equation = tensordot_equation(np.shape(a), np.shape(b), axes)
+        equation = tensordot_equation(
+            *[x.shape if is_stand_in(x) else np.shape(x) for x in (a, b)], axes
+        )
         if options:
             return self._made(self.__einsum__(equation, (a, b), options)._value, Mutable)
         return self._made(trace.add(key, equation, _NO_OPTIONS), Mutable)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -67,30 +67,32 @@ class Recorder:
     ) -> None:
         self._library, self._device, self._options = library, device, options
         self._records, self._numbers = records, numbers
+        #: For each kind of `einsum`, its latest form, what runs it, and whether a graph can.
+        self._forms: dict[Hashable, tuple[Form, Callable[..., Any], bool]] = {}
 
     def einsum(
         self, arguments: Sequence[int], subscripts: Subscripts, own: Mapping[str, Any]
     ) -> Record:
-        options, given = {**self._options, **own}, [self._records[i] for i in arguments]
+        given = [self._records[i] for i in arguments]
         dtypes, shapes = [x.dtype for x in given], [x.shape for x in given]
-        key = "traced", subscripts, freeze(options), self._device, *dtypes, *map(len, shapes)
-        described = self._device, [*map(Kind, dtypes)], Scaling()
-        form, sizes = Request(key, self._library, subscripts, options, lambda: described).form(
-            shapes
-        )
-        if form.options.strip_exponent:
-            raise NotImplementedError("strip_exponent")
-        network = Network(form.network.inputs, form.network.output, sizes)
-        conjugated = [i % len(given) for i in form.options.conj]
-        products = [Product(network, arguments, conjugated=conjugated, form=form)]
-        is_ordinary = own.keys() <= _HARMLESS | _SEARCH and form.options.order in "KC"
-        is_ordinary &= form.options.semiring == "sum-product"
-        # A diagonal has no gradient within a graph, and is seldom worth more than a call.
-        is_ordinary &= all([len({*term}) == len(term) for term in network.inputs])
-        function = partial(_einsum, subscripts, options)
-        products = products * is_ordinary
+        key = "traced", subscripts, own and freeze(own) or None, *dtypes, *map(len, shapes)
+        form, function, is_ordinary = self._forms.get(key) or (None, None, False)
+        if form is None or (sizes := form.axes.sizes(shapes)) is None:
+            options, kinds = {**self._options, **own}, list(map(Kind, dtypes))
+            whole, described = (
+                (key, freeze(options), self._device),
+                (self._device, kinds, Scaling()),
+            )
+            request = Request(whole, self._library, subscripts, options, lambda: described)
+            form, sizes = request.form(shapes)
+            function, is_ordinary = partial(_einsum, subscripts, options), _is_ordinary(form, own)
+            self._forms[key] = form, function, is_ordinary
+        inputs, output = form.network.inputs, form.network.output
+        conjugated = form.options.conj and [i % len(given) for i in form.options.conj]
+        product = Product(Network(inputs, output, sizes), arguments, (), 1, conjugated, form)
+        shape = tuple(map(sizes.__getitem__, output))
         return Record(
-            network.result_shape, form.dtype, function, arguments, products, form.may_view
+            shape, form.dtype, function, arguments, [product] * is_ordinary, form.may_view
         )
 
     def matmul(self, arguments: Sequence[int]) -> Record:
@@ -194,6 +196,18 @@ class Recorder:
         ]
         with np.errstate(all="ignore"):
             return function(*values).dtype
+
+
+def _is_ordinary(form: Form, own: Mapping[str, Any]) -> bool:
+    """A diagonal has no gradient within a graph, and is seldom worth more than a call."""
+    if form.options.strip_exponent:
+        raise NotImplementedError("strip_exponent")
+    return (
+        own.keys() <= _HARMLESS | _SEARCH
+        and form.options.order in "KC"
+        and form.options.semiring == "sum-product"
+        and all([len({*term}) == len(term) for term in form.network.inputs])
+    )
 
 
 @cache

@@ -23,7 +23,7 @@ from ..search.linear import Merges
 from ..search.paths import Finder
 from .families import shared_trees
 from .records import Product, Record
-from .terms import ONE, Builder, Coefficient, Term, times
+from .terms import ONE, Builder, Coefficient, Term, renamed, times
 from .trace import Trace
 
 _FUSED = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -250,8 +250,10 @@ def _expand(
 
     def scalable_terms(value: int) -> list[Term]:
         terms, room = terms_of(value), _MOST_NUMBERS - len(coefficient[1])
-        is_full = any([len(x.coefficient[1]) > room for x in terms])
-        return [builder.total(terms)] if is_full else terms
+        for term in terms:
+            if len(term.coefficient[1]) > room:
+                return [builder.total(terms)]
+        return terms
 
     if not others and not conjugated and {*first} >= {*output}:
         terms = scalable_terms(product.arrays[0])
@@ -272,9 +274,9 @@ def _expand(
         if len(terms) > 1 or not terms[0].is_transpose or (i in conjugated and terms[0][0][1]):
             terms = [builder.total(terms)]
         factor, (read,), axes = terms[0]
-        names, coefficient = dict(zip(axes, [labels[c] for c in own])), times(coefficient, factor)
-        renamed = tuple([names[c] for c in read.labels])
-        reads.append(Read(read.value, renamed, read.conjugated != (i in conjugated)))
+        read = renamed(read, axes, tuple(map(labels.__getitem__, own)))
+        reads.append(read._replace(conjugated=not read.conjugated) if i in conjugated else read)
+        coefficient = coefficient if factor is ONE else times(coefficient, factor)
     if len(reads) > 2:
         *inner, last = graph_of(network.inputs, output, merges, "").nodes
         for node in inner:

@@ -155,9 +155,8 @@ class StandIn:
         key = "einsum", (a._value, b._value) if both else self._values((a, b)), None, axes
         if not options and key in trace.branch:
             return self._made(trace.add(key), Mutable)
-        equation = tensordot_equation(
-            *[x.shape if is_stand_in(x) else np.shape(x) for x in (a, b)], axes
-        )
+        shapes = (a.shape, b.shape) if both else [_shape(a), _shape(b)]
+        equation = tensordot_equation(shapes[0], shapes[1], axes)
         if options:
             return self._made(self.__einsum__(equation, (a, b), options)._value, Mutable)
         return self._made(trace.add(key, equation, _NO_OPTIONS), Mutable)
@@ -304,6 +303,10 @@ class Mutable(StandIn):
             alias._value = None
         self._value = new._value
         return self
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    return x.shape if is_stand_in(x) else np.shape(x)  # type: ignore[no-any-return]
 
 
 def is_stand_in(x: Any) -> bool:

@@ -26,11 +26,23 @@ class Term(NamedTuple):
 
     @property
     def is_transpose(self) -> bool:
-        return len(self.reads) == 1 and sorted(self.reads[0].labels) == sorted(self.labels)
+        return len(self.reads) == 1 and _is_permutation(self.reads[0].labels, self.labels)
+
+
+def _is_permutation(a: Labels, b: Labels) -> bool:
+    return a == b or sorted(a) == sorted(b)
 
 
 def times(a: Coefficient, b: Coefficient) -> Coefficient:
     return a[0] * b[0], a[1] + b[1]
+
+
+def renamed(read: Read, old: Labels, new: Labels) -> Read:
+    """`read`, with each of the labels `old` replaced by that of `new` at the same position."""
+    value, labels, conjugated = read
+    if labels != old:
+        new = tuple([new[old.index(c)] for c in labels])
+    return Read(value, new, conjugated)
 
 
 class Builder:
@@ -43,8 +55,9 @@ class Builder:
         self._sources: dict[Hashable, int] = {}
         self._nodes: dict[int, Node] = {}
         self._outputs: dict[int, Output] = {}
-        #: By a node's canonical form: its value, and the canonical label of each axis.
-        self._known: dict[Hashable, tuple[int, Sequence[int]]] = {}
+        #: By the values that it reads and its canonical form, a product's value and its axes.
+        self._products: dict[frozenset[int], dict[Hashable, Any]] = {}
+        self._sums: dict[Hashable, int] = {}
 
     def labels(self, shape: Iterable[int]) -> Labels:
         """New labels with these extents."""
@@ -60,33 +73,45 @@ class Builder:
 
     def product(self, reads: Sequence[Read], labels: Labels) -> Read:
         """The read of a `Contract`. An equal, earlier one may have another order of axes."""
-        if len(reads) == 1 and sorted(reads[0].labels) == sorted(labels):
+        if len(reads) == 1 and _is_permutation(reads[0].labels, labels):
             return reads[0]
-        ordered = sorted(reads, key=lambda x: (x.value, x.conjugated))
-        names = list(dict.fromkeys([*[c for x in ordered for c in x.labels], *labels]))
-        number = {c: i for i, c in enumerate(names)}
-        axes: Sequence[int] = [number[c] for c in labels]
-        key: Any = (
-            *[(x.value, x.conjugated, *[number[c] for c in x.labels]) for x in ordered],
-            frozenset([(number[c], self.sizes[c]) for c in labels]),
-        )
-        if key not in self._known:
-            self._known[key] = self._new(Contract(tuple(reads), labels)), axes
-        value, axes = self._known[key]
+        node = Contract(tuple(reads), labels)
+        earlier = self._products.setdefault(frozenset([x.value for x in reads]), {})
+        if not earlier:  # most values meet once, and then need no canonical form
+            earlier[None] = node, (value := self._new(node))
+            return Read(value, labels)
+        if first := earlier.pop(None, None):
+            key, _, axes = self._canonical(first[0])
+            earlier[key] = first[1], axes
+        key, names, axes = self._canonical(node)
+        if key not in earlier:
+            earlier[key] = self._new(node), axes
+        value, axes = earlier[key]
         return Read(value, tuple([names[i] for i in axes]))
+
+    def _canonical(self, node: Contract) -> tuple[Hashable, list[int], list[int]]:
+        """What equal products share, the label that each number in it is, and those of the axes."""
+        ordered = sorted(node.reads, key=lambda x: (x.value, x.conjugated))
+        names = list(dict.fromkeys([*[c for x in ordered for c in x.labels], *node.labels]))
+        number = {c: i for i, c in enumerate(names)}
+        key = (
+            *[(x.value, x.conjugated, *[number[c] for c in x.labels]) for x in ordered],
+            frozenset([(number[c], self.sizes[c]) for c in node.labels]),
+        )
+        return key, names, [number[c] for c in node.labels]
 
     def total(self, terms: Sequence[Term]) -> Term:
         """The sum of `terms`, as the transpose of one value."""
-        terms = self._factored(terms) if len(terms) > 1 else terms
-        labels, reads = terms[0].labels, []
-        for term in terms:
-            read, names = self._made(term), dict(zip(term.labels, labels))
-            reads.append(read._replace(labels=tuple([names[c] for c in read.labels])))
+        values = [read.value for term in terms for read in term.reads] if terms[1:] else []
+        terms = self._factored(terms) if len({*values}) < len(values) else terms
+        labels, reads = terms[0].labels, [self._made(terms[0])]
+        for term in terms[1:]:
+            reads.append(renamed(self._made(term), term.labels, labels))
         if len(reads) > 1:
             key = tuple([(x.value, x.conjugated, *map(labels.index, x.labels)) for x in reads])
-            if key not in self._known:
-                self._known[key] = self._new(Add(tuple(reads), labels)), ()
-            reads = [Read(self._known[key][0], labels)]
+            if key not in self._sums:
+                self._sums[key] = self._new(Add(tuple(reads), labels))
+            reads = [Read(self._sums[key], labels)]
         return Term(ONE, (reads[0],), labels)
 
     def output(self, term: Term, dtype: str) -> None:

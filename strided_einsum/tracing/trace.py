@@ -29,8 +29,8 @@ class Trace:
     """`records` describes each value, and `values` has the arrays that are no arguments."""
 
     __slots__ = (
-        "_captured", "_mode", "_watch", "branch", "device", "grown", "library", "numbers",
-        "options", "records", "values",
+        "_captured", "_mode", "_recorder", "_watch", "branch", "device", "grown", "library",
+        "numbers", "options", "records", "values",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +45,7 @@ class Trace:
         root.record = root.record or list(map(_input, arrays))
         self.records: list[Record] = list(root.record)
         self.values, self.numbers = dict[int, Any](), list[Any]()
+        self._recorder = Recorder(library, device, options, self.records, self.numbers)
         #: How many branches this call has added.
         self.grown = 0
         self._captured: dict[int, tuple[Any, int]] = {}
@@ -64,9 +65,8 @@ class Trace:
         if (branch := self.branch.get(key)) is None:
             if None in key[1]:
                 raise TraceError("an array after an in-place update of one that shares its memory")
-            recorder = Recorder(self.library, self.device, self.options, self.records, self.numbers)
             try:
-                record = getattr(recorder, key[0])(key[1], *(parameters or key[2:]))
+                record = getattr(self._recorder, key[0])(key[1], *(parameters or key[2:]))
             except NotImplementedError as error:
                 raise TraceError(str(error)) from None
             branch = self._grow(key, record)

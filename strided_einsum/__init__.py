@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from .api.environments import environments
 from .api.functions import einsum, ncon, release_memory, tensordot
-from .api.inference import argmax, environments, marginals, sample
+from .api.inference import argmax, marginals, sample
 from .api.permutations import permute, transpose
 from .api.plans import Plan, contract_path, plan
 from .api.stored import load_plan  # noqa: F401

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from strided_einsum_kernels.loading import load
+from strided_einsum_kernels.native import Object, Tiered, dtype_of, shape_of, strides_of
 
 from ..arrays import Kind, Library, library
 from ..arrays.numpy import as_array, kind_of
 from ..frontend.cache import CALLS, Request, keep
 from ..frontend.forms import UNROUNDED, Form, Scaling
 from ..frontend.options import Options, freeze
-from ..ir.binding import Array, Binding, Strides
+from ..frontend.plain import layout_key
+from ..ir.binding import Array, Binding, Runner, Strides
 from ..ir.equation import Subscripts
 from ..runtime import Operation
 from ..system.threads import threads_for
@@ -73,6 +75,36 @@ class Bound(NamedTuple):
         return self.form.operation(self.form.tree(self.sizes, self.threads), self.sizes, UNROUNDED)
 
 
+def _arrays_key(arrays: Object) -> Object:
+    """Stands for the shapes, strides and dtypes of NumPy's arrays. This compiles."""
+    shapes, strides = [shape_of(x) for x in arrays], [strides_of(x) for x in arrays]
+    words: Object = layout_key(shapes, strides, 0)
+    key: Object = words, *[dtype_of(x) for x in arrays]
+    return key
+
+
+ARRAYS_KEY = Tiered(_arrays_key)
+
+
+def runner_for(
+    operation: Operation,
+    sizes: tuple[int, ...],
+    threads: int,
+    arrays: Sequence[Array],
+    layouts: Sequence[Strides | None] = (),
+) -> Runner:
+    """What runs `operation` on plain arrays with the strides of these."""
+    target = operation.target
+    steps = [x.strides if target.library == "numpy" else x.stride() for x in arrays]
+    key = operation, sizes, threads, tuple(steps), tuple(layouts)
+    if (runner := CALLS.get(key)) is None:
+        strides = tuple(map(library(target.library).strides, arrays))
+        given = tuple(layouts) or (None,) * len(operation.graph.outputs)
+        runner = operation.bind(Binding(sizes, strides, given, threads))
+        keep(key, runner, len(arrays), target.device == "cpu")
+    return runner
+
+
 def run(
     operation: Operation,
     sizes: tuple[int, ...],
@@ -82,29 +114,6 @@ def run(
     outputs: Sequence[Array] | None = None,
 ) -> Sequence[Array]:
     """The outputs for plain arrays. No gradient is recorded."""
-    target = operation.target
-    steps = [x.strides if target.library == "numpy" else x.stride() for x in arrays]
-    key = operation, sizes, threads, tuple(steps), tuple(layouts)
-    if (runner := CALLS.get(key)) is None:
-        strides = tuple(map(library(target.library).strides, arrays))
-        given = tuple(layouts) or (None,) * len(operation.graph.outputs)
-        runner = operation.bind(Binding(sizes, strides, given, threads))
-        keep(key, runner, len(arrays), target.device == "cpu")
-    if target.library == "torch":
-        torch_side = load("strided_einsum.autograd.tensors")
-        torch_side.require_bare(arrays)
-    return runner(arrays, outputs)  # type: ignore[no-any-return]
-
-
-def evaluate(
-    operation: Operation,
-    sizes: tuple[int, ...],
-    threads: int,
-    arrays: Sequence[Array],
-    layouts: Sequence[Strides | None] = (),
-) -> Sequence[Array]:
-    """As `run`, but tensors may be any, and gradients pass. No read may take a diagonal."""
-    if operation.target.library != "torch":
-        return run(operation, sizes, threads, arrays, layouts)
-    torch_side = load("strided_einsum.autograd.tensors")
-    return torch_side.evaluate(operation, sizes, threads, arrays, tuple(layouts))  # type: ignore[no-any-return]
+    if operation.target.library == "torch":
+        load("strided_einsum.autograd.tensors").require_bare(arrays)
+    return runner_for(operation, sizes, threads, arrays, layouts)(arrays, outputs)

@@ -1,14 +1,14 @@
-"""What a network says beside its value: `environments`, `marginals`, `argmax` and `sample`."""
+"""What a network says beside its value: `marginals`, `argmax` and `sample`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Integral
 from typing import Any, Unpack
 
 import numpy as np
-from strided_einsum_kernels.semirings import SEMIRINGS, zero
+from strided_einsum_kernels.semirings import SEMIRINGS
 
 from ..arrays import Library
 from ..frontend.options import CallOptions
@@ -16,63 +16,12 @@ from ..ir.axes import c_strides
 from ..ir.binding import Array
 from ..ir.equation import split_arguments
 from ..passes.beliefs import marginals_of, with_choices
-from ..passes.diagonals import without_diagonals
-from ..passes.gradient import gradient
 from ..runtime.choices import choose
 from ..runtime.shortcuts import log_floor, log_terms
-from .graphs import Bound, evaluate, plain, run
+from .graphs import Bound, plain, run
 
 #: Smaller operands are looked at all together, in one copy.
 _JOINED_ELEMENTS = 1 << 12
-
-
-def environments(
-    *args: Any, of: Iterable[int] | None = None, **options: Unpack[CallOptions]
-) -> list[Array]:
-    """For each operand, or those at the positions `of`, the contraction of all the others.
-
-    Each has its operand's shape, and together they cost about three contractions. Output labels
-    are summed, so that `(environment * operand).sum()` is the sum of the result.
-    """
-    subscripts, operands = split_arguments(args)
-    closed = (
-        subscripts.partition("->")[0] + "->" if isinstance(subscripts, str) else (subscripts[0], ())
-    )
-    bound, count = Bound.of(closed, operands, options), len(operands)
-    form, sizes, arrays, threads = bound
-    asked = list(range(count) if of is None else of)
-    for i in asked:
-        if not isinstance(i, Integral) or not -count <= i < count:
-            raise ValueError(f"of has {i!r}, but there are {count} operands")
-    asked, lib, whole = [int(i) % count for i in asked], form.library, bound.operation()
-    graph, views = whole.derive("views", lambda: without_diagonals(whole.graph))
-    stands_for = {x.input: i for i, x in enumerate(views, count)}
-    arrays += [lib.viewer(x.labels, x.kept)(arrays[x.input]) for x in views]
-    wanted = tuple(sorted({stands_for.get(i, i) for i in asked}))
-    if not wanted:
-        return []
-
-    def build() -> Any:
-        found = gradient(graph, wanted, conjugates=False)
-        outputs = tuple([x._replace(dtype=form.name) for x in found.graph.outputs])
-        return whole.like(found.graph._replace(outputs=outputs)), found
-
-    operation, found = whole.derive(("environments", wanted), build)
-    one = SEMIRINGS[graph.semiring].one
-    inputs = [
-        *[arrays[i] for i in found.saved],
-        lib.scalar(one, lib.as_dtype(form.work), form.device),
-    ]
-    layouts = list(map(c_strides, operation.graph.output_shapes(sizes)))
-    results = dict(zip(found.found, evaluate(operation, sizes, threads, inputs, layouts)))
-    for x, i in zip(views, stands_for.values()):
-        if i in results:  # off the diagonal, an operand's entries count for nothing
-            shape = arrays[x.input].shape
-            results[x.input] = lib.empty(shape, c_strides(shape), form.dtype, form.device)
-            lib.assign(results[x.input], zero(graph.semiring, form.name))
-            lib.assign(lib.viewer(x.labels, x.kept)(results[x.input]), results[i])
-    conj = {i % count for i in form.options.conj}  # whose gradients come conjugated
-    return [lib.conjugate(results[i]) if i in conj else results[i] for i in asked]
 
 
 def marginals(*args: Any, **options: Unpack[CallOptions]) -> dict[Hashable, Array]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from operator import attrgetter
 from sys import modules
 from typing import Any
 
 import numpy as np
 from strided_einsum_kernels.loading import load
 
+from ..api.graphs import ARRAYS_KEY
 from ..arrays import library
 from .containers import has_changed, hides_stand_in, mapped
 from .errors import TraceError
@@ -19,14 +19,13 @@ from .stages import Program
 from .stand_ins import StandIn, is_stand_in
 from .trace import Branch, Trace
 
-_layout = attrgetter("shape", "strides", "dtype")
 _INPUT = [None]
 
 
 def layouts_of(arrays: Sequence[Any]) -> tuple[str, Any, str]:
     """The library; what a trace depends on, or nothing if there can be none; and the device."""
     if {*map(type, arrays)} <= {np.ndarray}:
-        return "numpy", tuple(map(_layout, arrays)), "cpu"
+        return "numpy", arrays and ARRAYS_KEY.run(arrays) or None, "cpu"
     return "torch", *load("strided_einsum.autograd.tensors").fusable(arrays)
 
 

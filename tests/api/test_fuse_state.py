@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
-from support.libraries import both, cases, torch
+from support.libraries import DEVICE, both, cases, torch
 from support.operands import put
 
 import strided_einsum as se
@@ -158,7 +158,7 @@ def watching(request, monkeypatch):
 @cases("side", [3, 300])
 @cases("is_argument", [True, False])
 def test_a_write_through_the_data_of_a_torch_tensor(watching, is_argument, side, dtype):
-    weight = torch.ones(side, side, dtype=getattr(torch, dtype), requires_grad=True)
+    weight = torch.ones(side, side, dtype=getattr(torch, dtype), device=DEVICE).requires_grad_()
     x, data = weight if is_argument else weight.detach().clone(), weight.data
 
     def undone(x):
@@ -177,7 +177,7 @@ def test_a_write_through_the_data_of_a_torch_tensor(watching, is_argument, side,
 
 
 def test_a_torch_write_before_the_first_read_counts(watching):
-    weight = torch.ones(3, 3)
+    weight = torch.ones(3, 3, device=DEVICE)
     assert se.fuse(lambda x: (weight.data.add_(1), x @ x + weight * 2)[1])(weight)[0, 0] == 16
 
 

@@ -165,6 +165,14 @@ def test_environments_close_the_network(rng, lib, semiring):
             assert np.isclose(add.reduce(np.ravel(multiply(host(found), other))), want)
 
 
+def test_environments_follow_values_and_layouts_from_call_to_call(rng):
+    for change in [np.copy, np.transpose, np.float32, lambda x: x.astype(">f8")] * 4:
+        a, b = change(rng.random((3, 3))), rng.random((3, 3, 3))
+        of_a, of_b = se.environments("ab,bba", a, b)
+        assert np.allclose(of_a, np.einsum("bba->ab", b))
+        assert np.allclose(of_b, np.einsum("ab,bc->bca", a, np.eye(3)))
+
+
 def test_environments_of_some_and_of_conjugates(rng):
     a, b = rng.random((2, 3, 3)) + 1j * rng.random((2, 3, 3))
     second, first = se.environments("ab,ba", a, b, of=[1, 0], conj=[0])

@@ -26,7 +26,8 @@ def layouts_of(arrays: Sequence[Any]) -> tuple[str, Any, str]:
     """The library; what a trace depends on, or nothing if there can be none; and the device."""
     if {*map(type, arrays)} <= {np.ndarray}:
         return "numpy", arrays and ARRAYS_KEY.run(arrays) or None, "cpu"
-    return "torch", *load("strided_einsum.autograd.tensors").fusable(arrays)
+    layouts, device = load("strided_einsum.autograd.tensors").fusable(arrays)
+    return "torch", layouts, device
 
 
 class Arguments:

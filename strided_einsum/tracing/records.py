@@ -211,7 +211,7 @@ def _is_ordinary(form: Form, own: Mapping[str, Any]) -> bool:
 
 
 @cache
-def _is_inexact(library: Library, dtype: Dtype) -> bool:
+def _is_inexact(library: Any, dtype: Dtype) -> bool:
     return library.dtype_name(dtype).startswith(("float", "complex"))
 
 

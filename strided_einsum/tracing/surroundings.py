@@ -171,7 +171,7 @@ class _Objects(pickle.Pickler):
 def described(function: Any, arguments: Any) -> tuple[bytes | None, list[Any]]:
     """The surroundings if `function` is closed, and then the distinct arrays in `arguments`."""
     sink, torch, arrays = _Sink(), sys.modules.get("torch"), list[Any]()
-    classes = {np.ndarray, torch.Tensor, torch.nn.Parameter} if torch else {np.ndarray}
+    classes: Any = {np.ndarray, torch.Tensor, torch.nn.Parameter} if torch else {np.ndarray}
     # From protocol 5 on, a `bytearray`, which an array's memory may be, would pass unseen.
     objects = _Objects(sink, 4)
     try:

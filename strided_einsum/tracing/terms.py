@@ -94,7 +94,7 @@ class Builder:
         ordered = sorted(node.reads, key=lambda x: (x.value, x.conjugated))
         names = list(dict.fromkeys([*[c for x in ordered for c in x.labels], *node.labels]))
         number = {c: i for i, c in enumerate(names)}
-        key = (
+        key: Any = (
             *[(x.value, x.conjugated, *[number[c] for c in x.labels]) for x in ordered],
             frozenset([(number[c], self.sizes[c]) for c in node.labels]),
         )

@@ -146,8 +146,8 @@ def _checksum(array: np.ndarray) -> bytes:
     state, rests = np.zeros(kernel.BLOCK_BYTES, np.uint8), []
     runs: Any = [array]
     if not array.flags.forc:
-        flags: Any = ["external_loop", "buffered", "grow_inner"], [["readonly", "contig"]]
-        runs = np.nditer(array, *flags, buffersize=_GATHERED)
+        dense: Any = ["readonly", "contig"]
+        runs = np.nditer(array, ["external_loop", "buffered"], dense, buffersize=_GATHERED)
     for run in runs:
         own = run.ravel("K").view(np.uint8)
         if whole := len(own) - len(own) % kernel.BLOCK_BYTES:

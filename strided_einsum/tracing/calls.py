@@ -18,6 +18,7 @@ from .for_torch import TensorStandIn
 from .stages import Program
 from .stand_ins import StandIn, is_stand_in
 from .trace import Branch, Trace
+from .writes import exposed
 
 _INPUT = [None]
 
@@ -57,7 +58,10 @@ class Arguments:
 
 
 class Call:
-    """A run of `function`. It has `returned` stand-ins for the values `results`, among others."""
+    """A run of `function`. It has `returned` stand-ins for the values `results`, among others.
+
+    `reached` has the arrays that it can name without its arguments, if they are known.
+    """
 
     def __init__(
         self,
@@ -65,17 +69,17 @@ class Call:
         arguments: Arguments,
         options: Mapping[str, Any],
         root: Branch,
-        is_closed: bool,
+        reached: Sequence[Any] | None,
     ) -> None:
         arrays = arguments.arrays
         self.trace = Trace(library(arguments.library), arguments.device, options, root, arrays)
         for stand_in in arguments.made.values():
             stand_in._trace = self.trace
-        args, keywords = arguments.stand_ins
-        self.returned = self.trace.record(function, args, keywords, () if is_closed else arrays)
+        (args, keywords), watched = arguments.stand_ins, exposed(arrays, reached)
+        self.returned = self.trace.record(function, args, keywords, watched)
         if any([has_changed(*pair) for pair in arguments.containers]):
             raise TraceError("a change to a list or a dictionary that is an argument")
-        if not is_closed and layouts_of(arrays)[1] != arguments.layouts:
+        if watched and layouts_of(arrays)[1] != arguments.layouts:
             raise TraceError("a change to the shape or the dtype of an argument")
         values: list[int] = []
 
@@ -95,7 +99,8 @@ class Replay:
     """Gives a call's result for any arrays like its own, which it does not hold."""
 
     def __init__(self, call: Call, program: Program) -> None:
-        self.program, self._trace, self._returned = program, call.trace, call.returned
+        self.program, self._trace = program, call.trace
+        self._returned = mapped(lambda x: x, call.returned)  # a list in it may be somebody's own
         self.operations = len(call.trace.records)
         self.held_bytes = sum([x.nbytes for x in call.trace.values.values()])
 

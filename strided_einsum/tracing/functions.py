@@ -19,9 +19,10 @@ from ..system.threads import threads_for
 from .calls import Arguments, Call, Replay, layouts_of
 from .containers import mapped
 from .errors import recording
+from .names import refuse_exact_types
 from .stages import Program, Stage
 from .stand_ins import is_stand_in
-from .surroundings import FUSED, described, refuse_exact_types
+from .surroundings import FUSED, described
 from .trace import Branch
 
 _Arguments = ParamSpec("_Arguments")
@@ -74,7 +75,7 @@ def fuse(
     def fused(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         if is_compiling() or recording.is_on:
             return function(*args, **keywords)
-        surroundings, arrays = described(function, given := (args, keywords))
+        surroundings, arrays, reached = described(function, given := (args, keywords))
         if surroundings and (known := CALLS.get(key_of(*layouts_of(arrays)[:2]))):
             if replay := known.replays.get(surroundings):
                 return replay(arrays, replay.program)  # type: ignore[no-any-return]
@@ -85,7 +86,7 @@ def fuse(
             refuse_exact_types(function)
             known = _Known()
         call, size_bytes = (
-            Call(function, arguments, options, known.root, bool(surroundings)),
+            Call(function, arguments, options, known.root, reached),
             known.size_bytes,
         )
         replay = Replay(call, known.program(call, key[1]))
@@ -131,7 +132,7 @@ class FunctionPlan:
             raise TypeError("the plan of a function needs plain arrays or tensors as arguments")
         self._signature, self._layouts = _signature(arguments), arguments.layouts
         refuse_exact_types(function)
-        call = Call(function, arguments, options, Branch(), bool(described(function, args)[0]))
+        call = Call(function, arguments, options, Branch(), None)
         self._program = Program(call.trace, call.results, threads or threads_for(arguments.library))
         self._replay = Replay(call, self._program)
         self._replay.freeze()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -113,11 +113,11 @@ class Trace:
         return as_array(given, "an operand")
 
     def record(
-        self, function: Callable[..., Any], args: Any, keywords: Any, exposed: Sequence[Any]
+        self, function: Callable[..., Any], args: Any, keywords: Any, exposed: Mapping[int, Any]
     ) -> Any:
         """`function`'s result, with this trace open. It may write to the arguments `exposed`."""
         self._watch = watch = Watch(self.device)
-        for value, array in enumerate(exposed):
+        for value, array in exposed.items():
             watch.add(value, array)
         recording.is_on = True
         try:

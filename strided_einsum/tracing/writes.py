@@ -8,6 +8,7 @@ the contents are compared, at each read and at the end.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -19,7 +20,7 @@ from .errors import TraceError
 from .records import Record
 
 #: Up to this size, an array's bytes are its seal.
-_SMALL_BYTES = 1 << 15
+_SMALL_BYTES = 1 << 12
 #: The elements of a strided array that are gathered at a time.
 _GATHERED = 1 << 14
 #: With one of these, a GPU's memory can be written where torch does not see it.
@@ -44,7 +45,7 @@ class Watch:
 
     def note(self, value: int, name: str, record: Record) -> None:
         """Follow the operation `name`. A slice narrows what later operations read."""
-        for i in record.arguments:
+        for i in record.arguments if self._arrays else ():
             if (array := self._arrays.get(i)) is None:
                 continue
             if name == "index" and record.shape and self._touched is None:
@@ -56,12 +57,13 @@ class Watch:
 
     def _read(self, array: Any) -> None:
         before = self._seals.get(id(array), (None, None))[1]
-        with self.unobserved():
-            now = (
-                _seal(array) if self._touched is None or _storage(array) in self._touched else None
-            )
-            if before is not None and not _are_equal(before, now):
-                raise TraceError("a write to an array that an earlier operation reads")
+        if self._touched is None:
+            now = _seal(array)
+        else:
+            with self.unobserved():
+                now = _seal(array) if _storage(array) in self._touched else None
+        if before is not None and not _are_equal(before, now):
+            raise TraceError("a write to an array that an earlier operation reads")
         self._seals[id(array)] = array, now
 
     def check(self) -> None:
@@ -134,23 +136,35 @@ def _seal(array: Any) -> Any:
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    if b is None or a[0] != b[0]:
-        return False
-    return bool(a[1].equal(b[1]) if hasattr(a[1], "equal") else a[1] == b[1])
+    if type(a[1]) in (int, bool, bytes, list):
+        return a == b  # type: ignore[no-any-return]
+    return b is not None and a[0] == b[0] and a[1].equal(b[1])
 
 
-def _checksum(array: np.ndarray) -> bytes:
-    if array.nbytes <= _SMALL_BYTES or array.dtype.hasobject:
+def _checksum(array: np.ndarray) -> Any:
+    if (size_bytes := array.nbytes) <= _SMALL_BYTES or array.dtype.hasobject:
         return array.tobytes()
-    kernel = load("strided_einsum_kernels.cpu.checksum")
-    state, rests = np.zeros(kernel.BLOCK_BYTES, np.uint8), []
-    runs: Any = [array]
-    if not array.flags.forc:
-        dense: Any = ["readonly", "contig"]
-        runs = np.nditer(array, ["external_loop", "buffered"], dense, buffersize=_GATHERED)
-    for run in runs:
-        own = run.ravel("K").view(np.uint8)
-        if whole := len(own) - len(own) % kernel.BLOCK_BYTES:
-            kernel.mixer()(state.ctypes.data, start := own.ctypes.data, start + whole)
-        rests.append(own[whole:].tobytes())
-    return b"".join([state.tobytes(), *rests])
+    checksum = load("strided_einsum_kernels.cpu.checksum").checksum()
+    if array.flags.forc:
+        return checksum(array, size_bytes)
+    dense: Any = ["readonly", "contig"]
+    runs: Any = np.nditer(array, ["external_loop", "buffered"], dense, buffersize=_GATHERED)
+    return [checksum(run, run.nbytes) for run in runs]
+
+
+def exposed(arrays: Sequence[Any], reached: Sequence[Any] | None) -> dict[int, Any]:
+    """By position, those `arrays` that may share memory with one of `reached`, if that is known."""
+    if reached is None or None in (owners := set(map(_owner, reached))):
+        return dict(enumerate(arrays))
+    owners |= {None} if owners else set()
+    return {i: x for i, x in enumerate(arrays) if owners and _owner(x) in owners}
+
+
+def _owner(array: Any) -> int | None:
+    """What names the memory, unless that was taken from another library or a buffer."""
+    if not isinstance(array, np.ndarray):
+        is_plain = array.layout is sys.modules["torch"].strided
+        return _storage(array) if is_plain and array.untyped_storage().resizable() else None
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array) if array.flags.owndata and not array.dtype.hasobject else None

@@ -1,5 +1,7 @@
 """A fused function follows changes to all that it can reach, and notices writes to its arrays."""
 
+import collections
+import dataclasses
 import functools
 import sys
 from types import ModuleType, SimpleNamespace
@@ -43,6 +45,15 @@ def test_a_closed_function_runs_once_for_new_values(lib, rng):
         assert all(np.allclose(got[k].tolist(), want[k].tolist()) for k in want)
 
 
+def test_named_tuples_and_other_dictionaries_are_replayed_too():
+    fused = se.fuse(f := lambda pair: pair.first["a"] - pair.second["a"])
+    for n, count in (2, 1), (3, 0):
+        parts = collections.defaultdict(int, a=np.full(1, n)), collections.OrderedDict(a=np.ones(1))
+        assert runs(f, functools.partial(fused, Pair(*parts))) == count
+        assert fused(Pair(*parts))[0] == n - 1
+    assert fused(collections.namedtuple("Pair", "second first")(*parts))[0] == -2
+
+
 def test_a_change_to_anything_in_reach_shows(monkeypatch):
     cell, table, own = 1.0, {"a": [1.0]}, SimpleNamespace(c=1.0)
     monkeypatch.setattr(settings, "c", 1.0, raising=False)
@@ -75,6 +86,102 @@ def test_a_change_to_anything_in_reach_shows(monkeypatch):
         before = [fused(np.ones(1))[0] for _ in range(3)][-1]
         change()
         assert fused(np.ones(1))[0] == 2 * before
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    size: float
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class Slotted:
+    __slots__ = ("size",)
+
+
+class Solver:
+    damping = 1.0
+
+    def __init__(self):
+        self._step, self.pair, self.slotted = Step(1.0), Pair(1.0, None), Slotted()
+        self.unused, self.slotted.size, self.calls = sys.stdout, 1.0, 0
+
+    @property
+    def size(self):
+        return self._step.size * self.pair.first * self.slotted.size
+
+    def __rmul__(self, other):
+        return other * self.damping
+
+    def update(self, x):
+        return x * (self.size * self)
+
+    def counted(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def test_objects_are_followed_as_far_as_code_names_them(monkeypatch):
+    solver, x = Solver(), np.ones(1)
+    fused, unbound = se.fuse(solver.update), se.fuse(Solver.update)
+    for power, (owner, name, value) in enumerate(
+        [
+            (solver, "_step", Step(2.0)),
+            (solver, "pair", Pair(2.0, None)),
+            (solver.slotted, "size", 2.0),
+            (Solver, "damping", 2.0),
+            (solver, "damping", 4.0),
+        ],
+        1,
+    ):
+        monkeypatch.setattr(owner, name, value)
+        assert [runs(Solver.update, lambda: fused(x)) for _ in range(2)] == [1, 0]
+        assert fused(x)[0] == unbound(solver, x)[0] == 2**power
+    counted = se.fuse(solver.counted)
+    assert [counted(x)[0] for _ in range(3)] == [1, 2, 3]
+
+
+@both
+def test_only_arguments_with_another_name_are_checksummed(lib, monkeypatch):
+    sealed, seal = [], writes._seal
+    monkeypatch.setattr(writes, "_seal", lambda x: sealed.append(id(x)) or seal(x))
+    monkeypatch.setattr(writes, "_is_torch_s_alone", lambda device: False)
+    a, b = [put(lib, np.ones((2, 2))) + 0 for _ in "ab"]
+    own = SimpleNamespace(view=b[:1], draw=np.random.default_rng(0))
+    se.fuse(lambda x, y: x @ y * np.linalg.norm([own.draw.random(), len(own.view)]))(a, b)
+    assert id(b) in sealed and id(a) not in sealed
+
+
+@cases("way", ["attribute", "method", "import", "bound", "base", "argument"])
+def test_a_write_is_seen_however_the_array_is_reached(way, monkeypatch):
+    base = np.ones((2, 2, 2))
+    array, other, fill = base[0], base[1], base.fill
+    monkeypatch.setitem(sys.modules, "settings", settings)
+    monkeypatch.setattr(settings, "array", base, raising=False)
+
+    def imported():
+        import settings
+
+        settings.array.fill(2)
+
+    class Holder:
+        def write(self):
+            base.fill(2)
+
+    own, holder = SimpleNamespace(array=base), Holder()
+    write = {
+        "attribute": lambda _: np.copyto(own.array, 2),
+        "method": lambda _: holder.write(),
+        "import": lambda _: imported(),
+        "bound": lambda _: fill(2),
+        "base": lambda _: other.base.fill(2),
+        "argument": lambda given: given.array.fill(2),
+    }[way]
+    with pytest.raises(se.TraceError, match="a write"):
+        se.fuse(lambda x, given: (x @ x, write(given))[0])(
+            array, own if way == "argument" else None
+        )
 
 
 def test_arguments_that_compare_equal_are_told_apart():

@@ -54,7 +54,7 @@ def names_of(code: CodeType) -> Names:
 
 def values_of(function: FunctionType, names: Names) -> list[Any]:
     """The value of each of `names`, as far as it is a module's."""
-    scope, fallback = function.__globals__, function.__builtins__
+    scope, fallback = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
     roots = [scope.get(x[0], fallback.get(x[0], UNBOUND)) for x in names.globals]
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     for name, *_ in names.free:

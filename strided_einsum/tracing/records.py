@@ -184,9 +184,7 @@ class Recorder:
         """That of `function` on arrays with one element, which promote as the real ones do."""
         lib, records = self._library, self._records
         first = records[max(arguments[0], 0)].dtype
-        if all([i >= 0 and records[i].dtype == first for i in arguments]) and _is_inexact(
-            lib, first
-        ):
+        if all([i >= 0 and records[i].dtype == first for i in arguments]) and _is_inexact(first):
             return first
         values = [
             lib.scalar(1, records[i].dtype, "cpu").reshape([1] * len(records[i].shape))
@@ -211,8 +209,8 @@ def _is_ordinary(form: Form, own: Mapping[str, Any]) -> bool:
 
 
 @cache
-def _is_inexact(library: Any, dtype: Dtype) -> bool:
-    return library.dtype_name(dtype).startswith(("float", "complex"))
+def _is_inexact(dtype: Dtype) -> bool:
+    return str(dtype).removeprefix("torch.").startswith(("float", "complex"))
 
 
 def reach_of(number: Any) -> int:

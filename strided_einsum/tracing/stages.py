@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 from strided_einsum_kernels.loading import load
 
+from ..arrays.numpy import kind_of
 from ..frontend.options import Options
 from ..ir.axes import c_strides
 from ..ir.binding import Array, Binding, Runner, Target
@@ -21,7 +23,7 @@ from ..search.linear import Merges
 from ..search.paths import Finder
 from .families import shared_trees
 from .records import Product, Record
-from .terms import ONE, Builder, Coefficient, Term, times
+from .terms import ONE, Builder, Coefficient, Term, renamed, times
 from .trace import Trace
 
 _FUSED = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -38,12 +40,20 @@ class Program:
         if not all([stage.fits(trace) for stage in stages]):  # then each call meets the limit alone
             self.steps = _Planner(trace, results, threads, False).steps
         last = {value: i for i, step in enumerate(self.steps) for value in step.arguments}
+        #: The latest layouts, and the inputs that no backend reads as they are.
+        self._odd: tuple[Hashable, list[int]] = None, []
         self._dead: list[list[int]] = [[] for _ in self.steps]
         for value in last.keys() - {*results}:
-            self._dead[last[value]] += [value] * (value >= 0 and value not in trace.values)
+            self._dead[last[value]] += [value] * (value >= 0)
 
     def run(self, values: dict[int, Array], numbers: list[Any], layouts: Hashable) -> None:
         """Add the results to `values`. `layouts` stands for the strides of the inputs."""
+        known, odd = self._odd
+        if known is not layouts:
+            odd = [i for i, x in values.items() if type(x) is np.ndarray and not kind_of(x).plain]
+            self._odd = layouts, odd
+        for i in odd:
+            values[i] = values[i].astype(values[i].dtype.newbyteorder("="))
         for step, dead in zip(self.steps, self._dead):
             step(values, numbers, layouts)
             for value in dead:
@@ -240,8 +250,10 @@ def _expand(
 
     def scalable_terms(value: int) -> list[Term]:
         terms, room = terms_of(value), _MOST_NUMBERS - len(coefficient[1])
-        is_full = any([len(x.coefficient[1]) > room for x in terms])
-        return [builder.total(terms)] if is_full else terms
+        for term in terms:
+            if len(term.coefficient[1]) > room:
+                return [builder.total(terms)]
+        return terms
 
     if not others and not conjugated and {*first} >= {*output}:
         terms = scalable_terms(product.arrays[0])
@@ -262,12 +274,13 @@ def _expand(
         if len(terms) > 1 or not terms[0].is_transpose or (i in conjugated and terms[0][0][1]):
             terms = [builder.total(terms)]
         factor, (read,), axes = terms[0]
-        names, coefficient = dict(zip(axes, [labels[c] for c in own])), times(coefficient, factor)
-        renamed = tuple([names[c] for c in read.labels])
-        reads.append(Read(read.value, renamed, read.conjugated != (i in conjugated)))
-    *inner, last = graph_of(network.inputs, output, merges, "").nodes
-    for node in inner:
-        pair = [reads[x.value] for x in node.reads]
-        reads.append(builder.product(pair, tuple([labels[c] for c in node.labels])))
-    pair = [reads[x.value] for x in last.reads]
-    return [Term(coefficient, tuple(pair), tuple([labels[c] for c in output]))]
+        read = renamed(read, axes, tuple(map(labels.__getitem__, own)))
+        reads.append(read._replace(conjugated=not read.conjugated) if i in conjugated else read)
+        coefficient = coefficient if factor is ONE else times(coefficient, factor)
+    if len(reads) > 2:
+        *inner, last = graph_of(network.inputs, output, merges, "").nodes
+        for node in inner:
+            pair = [reads[x.value] for x in node.reads]
+            reads.append(builder.product(pair, tuple([labels[c] for c in node.labels])))
+        reads = [reads[x.value] for x in last.reads]
+    return [Term(coefficient, tuple(reads), tuple([labels[c] for c in output]))]

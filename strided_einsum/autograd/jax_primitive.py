@@ -46,7 +46,7 @@ def apply(operation: Operation, sizes: Sizes, operands: Sequence[Any]) -> Sequen
     is_ours = operation.options.engine != "array" and graph.semiring == "sum-product"
     is_ours &= graph.dtype in ITEM_BYTES and graph.dtype not in HALVES
     is_ours &= {*map(type, sizes)} <= {int} and 0 not in sizes
-    if not is_ours or not _repays(operation, sizes):
+    if not is_ours or not _repays(operation, sizes) or _is_on_a_mesh(operands):
         return _on_xla(*operands, operation=operation, sizes=sizes)
 
     def build() -> Any:
@@ -57,6 +57,12 @@ def apply(operation: Operation, sizes: Sizes, operands: Sequence[Any]) -> Sequen
     own, views = operation.derive("on our kernels", build)
     diagonals = [lib.viewer(x.labels, x.kept)(operands[x.input]) for x in views]
     return contract.bind(*operands, *diagonals, operation=own, sizes=sizes)  # type: ignore[no-any-return]
+
+
+def _is_on_a_mesh(operands: Sequence[Any]) -> bool:
+    """The primitive knows no shardings, so it would lose the sums across a mesh's devices."""
+    meshes = [jax.typeof(x).sharding.mesh for x in operands]
+    return not all([mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes)])
 
 
 def _repays(operation: Operation, sizes: Sizes) -> bool:

@@ -316,7 +316,8 @@ def fusable(tensors: Sequence[Any]) -> tuple[Any, str]:
         [x.layout is not torch.strided for x in tensors]
     ):
         return None, ""
-    return (device := str(tensors[0].device), *map(_shape_and_dtype, tensors)), device
+    modes = torch.get_default_dtype(), torch.is_inference_mode_enabled()
+    return (device := str(tensors[0].device), modes, *map(_shape_and_dtype, tensors)), device
 
 
 def require_bare(tensors: Sequence[Tensor]) -> None:

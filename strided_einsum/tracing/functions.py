@@ -66,16 +66,20 @@ def fuse(
     that it can reach has changed. An operation that cannot be recorded raises `TraceError`.
     `options` are those of `einsum`, for the whole function.
     """
-    own = _checked(options)
+    # The cache holds a token, since `function` would keep alive all that it closes over.
+    own, token = _checked(options), object()
 
     def key_of(library: str, layouts: Hashable) -> tuple[Any, int, Hashable]:
-        return fused, own.threads or threads_for(library), layouts
+        return token, own.threads or threads_for(library), layouts
 
     @wraps(function)
     def fused(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         if is_compiling() or recording.is_on:
             return function(*args, **keywords)
-        surroundings, arrays, reached = described(function, given := (args, keywords))
+        before = described(function, given := (args, keywords))
+        surroundings, arrays, reached, identities, may_recognize = before
+        if may_recognize:
+            return function(*args, **keywords)
         if surroundings and (known := CALLS.get(key_of(*layouts_of(arrays)[:2]))):
             if replay := known.replays.get(surroundings):
                 return replay(arrays, replay.program)  # type: ignore[no-any-return]
@@ -91,7 +95,8 @@ def fuse(
         )
         replay = Replay(call, known.program(call, key[1]))
         if surroundings and _may_replay(call):
-            if described(function, given)[0] == surroundings:  # else it has an effect of its own
+            after = described(function, given)
+            if (after.key, after.identities) == (surroundings, identities):  # else it has an effect
                 known.remember(surroundings, replay)
         if known.size_bytes != size_bytes:
             is_full = size_bytes > CALLS.capacity / 2

@@ -17,6 +17,8 @@ _FAR_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_NAME", "MATCH_CLAS
 _FAR_ATTRIBUTES = "__", "gi_", "cr_", "ag_", "ctypes"
 #: Stands for the value of a name that has none.
 UNBOUND = object()
+#: Among the attributes of code that compares identities.
+IS = "is"
 _serials = itertools.count()
 
 
@@ -45,7 +47,7 @@ def names_of(code: CodeType) -> Names:
                 chain.append(word)
             elif name != "EXTENDED_ARG":
                 chain = None
-            attributes += [word] * name.endswith(("_ATTR", "_METHOD"))
+            attributes += [word] * name.endswith(("_ATTR", "_METHOD")) + [IS] * (name == "IS_OP")
             reaches_far |= name in _FAR_INSTRUCTIONS
     reaches_far |= any([word.startswith(_FAR_ATTRIBUTES) for word in attributes])
     distinct = [list(dict.fromkeys(map(tuple, own))) for own in chains]
@@ -64,9 +66,9 @@ def values_of(function: FunctionType, names: Names) -> list[Any]:
             roots.append(UNBOUND)
     for i, chain in enumerate((*names.globals, *names.free)):
         for name in chain[1:]:
-            if type(roots[i]) is not ModuleType:
-                break
-            roots[i] = vars(roots[i]).get(name, UNBOUND)
+            if type(roots[i]) is not ModuleType or name not in vars(roots[i]):
+                break  # a module may compute what it lacks
+            roots[i] = vars(roots[i])[name]
     return roots
 
 

@@ -34,7 +34,7 @@ from weakref import WeakSet
 import numpy as np
 
 from ..api.functions import einsum, ncon, tensordot
-from .names import UNBOUND, names_of, values_of
+from .names import IS, UNBOUND, names_of, values_of
 
 #: The results of `fuse`. Within another they are the function that they wrap.
 FUSED: WeakSet[Any] = WeakSet()
@@ -74,6 +74,10 @@ class Surroundings(NamedTuple):
     arrays: list[Any]
     #: All other arrays that it can reach, or None if there is no telling.
     reached: list[Any] | None
+    #: The identities of the plain objects, which the key tells apart only by what is read of them.
+    identities: tuple[int, ...] = ()
+    #: Whether it may find with `is` that an argument is one of `reached`, as a stand-in never is.
+    may_recognize: bool = False
 
 
 class _OpenError(Exception):
@@ -140,8 +144,8 @@ class _Walk(pickle.Pickler):
         # From protocol 5 on, a `bytearray`, which an array's memory may be, would pass unseen.
         super().__init__(sink, 4)
         self._pure, self._classes, self.is_closed = pure, classes, True
-        #: The arrays and the instances that were met, and each attribute that any code names.
-        self.reached, self._instances, self._attributes = list[Any](), list[Any](), set[str]()
+        #: The arrays and the instances that were met, and each attribute that code or `**` names.
+        self.reached, self.instances, self.attributes = list[Any](), list[Any](), {"keys"}
 
     def reducer_override(self, x: Any) -> Any:
         kind = type(x)
@@ -150,7 +154,7 @@ class _Walk(pickle.Pickler):
         if id(x) in self._pure or x is UNBOUND:
             return tuple, (id(x),)
         if kind is FunctionType and x in FUSED:
-            return tuple, (), [x.__wrapped__]
+            return tuple, (), [x.__dict__]  # with the function that it wraps
         if issubclass(kind, np.number | np.bool_):
             return tuple, (x.dtype.str, x.tobytes())
         if kind in self._classes or _is_harmless(x):
@@ -161,7 +165,7 @@ class _Walk(pickle.Pickler):
 
     def _state(self, x: Any, kind: type) -> Any:
         if kind is FunctionType and not (names := names_of(x.__code__)).reaches_far:
-            self._attributes |= names.attributes
+            self.attributes |= names.attributes
             return names.serial, values_of(x, names), x.__defaults__, x.__kwdefaults__, x.__dict__
         if kind is functools.partial:
             return "partial", x.func, x.args, x.keywords, x.__dict__
@@ -175,29 +179,31 @@ class _Walk(pickle.Pickler):
         is_plain = bases in ([object], [SimpleNamespace, object], [tuple, object])
         if not is_plain or kind is object or hasattr(kind, "__getattr__"):
             raise _OpenError
-        self._instances.append(x)
-        self._attributes.update(getattr(kind, "__dataclass_fields__", ()))
+        self.instances.append(x)
+        self.attributes.update(getattr(kind, "__dataclass_fields__", ()))
         return _serial_of(kind), [*x] if tuple in bases else None
 
     def finish(self) -> None:
         """Write those attributes of the instances that can be read, until no more turn up."""
-        counts = 0, len(self._attributes)
-        while counts != (counts := (len(self._instances), len(self._attributes))):
-            self.dump([list(self._members(x)) for x in self._instances])
-        if self.reached and not self._attributes.isdisjoint(["backward", "grad"]):
+        counts = 0, len(self.attributes)
+        while counts != (counts := (len(self.instances), len(self.attributes))):
+            self.dump([list(self._members(x)) for x in self.instances])
+        if self.reached and not self.attributes.isdisjoint(["backward", "grad"]):
             raise _OpenError  # a tensor leads to others
+        if self.instances and not self.attributes.isdisjoint(["format", "format_map"]):
+            raise _OpenError  # a string names attributes too
 
     def _members(self, x: Any) -> Iterator[tuple[str, Any]]:
         kind, own = type(x), getattr(x, "__dict__", {})
         is_whole = kind is SimpleNamespace  # whose text and comparisons read every attribute
-        yield from [pair for pair in own.items() if is_whole or pair[0] in self._attributes]
+        yield from [pair for pair in own.items() if is_whole or pair[0] in self.attributes]
         is_generated = dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
         for base in [base for base in kind.__mro__ if not base.__flags__ & _IN_C]:
             for name, member in vars(base).items():
                 is_special = name.startswith("__") and name not in _IDLE
                 if is_special and is_generated and name in _GENERATED and _is_made(member):
                     continue
-                if (is_special or name in self._attributes) and type(member) is not _FIELD:
+                if (is_special or name in self.attributes) and type(member) is not _FIELD:
                     is_slot = type(member) is MemberDescriptorType
                     yield name, getattr(x, name, UNBOUND) if is_slot else member
 
@@ -233,4 +239,9 @@ def described(function: Any, arguments: Any) -> Surroundings:
         walk.finish()
     except (_OpenError, RecursionError):
         return Surroundings(None, [], None)
-    return Surroundings(b"".join(sink) if walk.is_closed else None, arrays, walk.reached)
+    key = b"".join(sink) if walk.is_closed else None
+    identities = tuple([id(x) for x in walk.instances if not isinstance(x, tuple)])
+    may_recognize = IS in walk.attributes and not {*map(id, walk.reached)}.isdisjoint(
+        map(id, arrays)
+    )
+    return Surroundings(key, arrays, walk.reached, identities, may_recognize)

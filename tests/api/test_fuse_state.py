@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import gc
 import sys
+import weakref
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -300,3 +302,68 @@ def test_a_change_to_an_argument_s_container_or_shape_is_refused():
         se.fuse(lambda x: blocks.append(1))(blocks)
     with pytest.raises(se.TraceError, match="the shape"):
         se.fuse(lambda x: blocks[0].resize(4, refcheck=False) or x + x)(blocks[0])
+
+
+def test_attributes_of_the_fused_function_count():
+    @se.fuse
+    def f(x):
+        f.calls += 1
+        return x * f.calls
+
+    f.calls = 0
+    assert [f(np.ones(1))[0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_attributes_that_no_instruction_names_count():
+    class Own:
+        out, names = "ij", ["c"]
+
+        def keys(self):
+            return Own.names
+
+        def __getitem__(self, name):
+            return 2.0
+
+    lazy, values, own = ModuleType("lazy"), {"c": 1.0}, Own()
+    lazy.__getattr__ = values.get
+    functions = [
+        lambda x: x * lazy.c,
+        lambda x: np.einsum("ij->{0.out}".format(own), x) + x,  # noqa: UP030, UP032
+        lambda x: x * len({**own}),
+    ]
+    fused, x = list(map(se.fuse, functions)), np.arange(4.0).reshape(2, 2)
+    for values["c"], own.out, Own.names in (1.0, "ij", ["c"]), (5.0, "ji", ["c", "d"]):
+        assert [f(x).tolist() for f in fused] == [f(x).tolist() for f in functions]
+
+
+def test_identities_count():
+    ring, x = [type("Site", (), {})()] * 2, np.ones(1)
+    ring[1] = type(first := ring[0])()
+    turn = se.fuse(lambda x: ring.reverse() or 2 * x)
+    assert [turn(x) is not None and ring[0] is first for _ in range(4)] == [False, True] * 2
+    assert se.fuse(lambda y: 2 * y if y is x else 3 * y)(x) == 2
+
+
+def test_the_modes_of_torch_count():
+    fused = se.fuse(f := lambda x: (x / 2) @ (x / 2) * torch.Tensor([0.1]))
+    whole, real = torch.arange(9).reshape(3, 3), torch.ones(3, 3)
+    with torch.inference_mode():
+        fused(real)
+    fused(real.requires_grad_()).sum().backward()
+    fused(whole)
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(fused(whole), f(whole), rtol=1e-12, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_dead_function_frees_what_it_closed_over():
+    def step():
+        matrix = np.ones((300, 300))
+        assert se.fuse(lambda x: matrix @ x)(np.ones(300))[0] == 300
+        return weakref.ref(matrix)
+
+    references = [step() for _ in range(3)]
+    gc.collect()
+    assert [x() for x in references] == [None] * 3

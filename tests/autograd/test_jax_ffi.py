@@ -10,6 +10,7 @@ import pytest
 from strided_einsum_kernels.cpu import xla
 from support.libraries import cases
 from support.operands import draw
+from support.processes import run
 
 import strided_einsum as se
 
@@ -86,3 +87,16 @@ def test_a_workspace_that_cannot_be_had_is_an_error(monkeypatch):
     monkeypatch.setattr(xla, "message", lambda code, team, _, x: message(code, team, 1 << 60, x))
     with pytest.raises(Exception, match="RESOURCE_EXHAUSTED.*no memory for its workspace"):
         jax.jit(lambda x: se.einsum("ab,bc", x, x))(jnp.ones((99, 99))).block_until_ready()
+
+
+def test_a_gradient_is_summed_across_a_mesh():
+    code = """
+    import jax, numpy as np, strided_einsum as se
+    from jax.sharding import Mesh, PartitionSpec as P
+    x, w = np.repeat([1.0, 3.0], 64 * 80).reshape(128, 80), np.ones((80, 72))
+    mesh, specs = Mesh(np.array(jax.devices()), "x"), dict(in_specs=(P("x"), P()), out_specs=P("x"))
+    f = jax.shard_map(lambda x, w: se.einsum("ij,jk->ik", x, w), mesh=mesh, **specs)
+    of_x, of_w = jax.jit(jax.grad(lambda x, w: f(x, w).sum(), (0, 1)))(x, w)
+    print(of_x[0, 0], *[shard.data[0, 0] for shard in of_w.addressable_shards])
+    """
+    assert run(code, XLA_FLAGS="--xla_force_host_platform_device_count=2") == "72.0 256.0 256.0"

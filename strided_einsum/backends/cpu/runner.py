@@ -53,7 +53,10 @@ class CpuPrepared:
         stored = tuple([_ELEMENTS[x.dtype] for x in tensors])
         arithmetic = _arithmetic(graph.dtype, graph.semiring)
         part = _arithmetic(_PARTS.get(graph.dtype, graph.dtype), graph.semiring)[:2]
-        self.setting = Setting(tuning or host_tuning(), *arithmetic, stored, *part)
+        tuning = tuning or host_tuning()
+        if target.spare_bytes < math.inf:  # waves would keep more intermediates alive
+            tuning = tuning._replace(wave_blocks=0)
+        self.setting = Setting(tuning, *arithmetic, stored, *part)
         self.planner, on_arrays = compiled(assembly.plan), target.library == "numpy"
         makers = tuple([results.maker(target.library, x.dtype) for x in graph.outputs])
         self.rouse = teams.rouser()

@@ -29,12 +29,15 @@ class Names(NamedTuple):
     free: Sequence[tuple[str, ...]]
     attributes: frozenset[str]
     reaches_far: bool
+    #: Whether it uses `is`, other than with a constant.
+    asks_identity: bool
 
 
 @lru_cache(maxsize=4096)
 def names_of(code: CodeType) -> Names:
     chains: tuple[list[list[str]], list[list[str]]] = [], []
     codes, attributes, reaches_far, chain = [code], list[str](), False, None
+    asks_identity, before = False, ""
     for own in codes:
         codes += [x for x in own.co_consts if type(x) is CodeType]
         for x in dis.get_instructions(own):
@@ -46,10 +49,16 @@ def names_of(code: CodeType) -> Names:
             elif name != "EXTENDED_ARG":
                 chain = None
             attributes += [word] * name.endswith(("_ATTR", "_METHOD"))
+            asks_identity, before = (
+                asks_identity or (name == "IS_OP" and "CONST" not in before),
+                name,
+            )
             reaches_far |= name in _FAR_INSTRUCTIONS
     reaches_far |= any([word.startswith(_FAR_ATTRIBUTES) for word in attributes])
     distinct = [list(dict.fromkeys(map(tuple, own))) for own in chains]
-    return Names(next(_serials), distinct[0], distinct[1], frozenset(attributes), reaches_far)
+    return Names(
+        next(_serials), distinct[0], distinct[1], frozenset(attributes), reaches_far, asks_identity
+    )
 
 
 def values_of(function: FunctionType, names: Names) -> list[Any]:

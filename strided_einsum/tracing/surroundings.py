@@ -34,6 +34,7 @@ from weakref import WeakSet
 import numpy as np
 
 from ..api.functions import einsum, ncon, tensordot
+from .errors import TraceError
 from .names import UNBOUND, names_of, values_of
 
 #: The results of `fuse`. Within another they are the function that they wrap.
@@ -140,6 +141,7 @@ class _Walk(pickle.Pickler):
         # From protocol 5 on, a `bytearray`, which an array's memory may be, would pass unseen.
         super().__init__(sink, 4)
         self._pure, self._classes, self.is_closed = pure, classes, True
+        self.asks_identity = False
         #: The arrays and the instances that were met, and each attribute that any code names.
         self.reached, self._instances, self._attributes = list[Any](), list[Any](), set[str]()
 
@@ -162,6 +164,7 @@ class _Walk(pickle.Pickler):
     def _state(self, x: Any, kind: type) -> Any:
         if kind is FunctionType and not (names := names_of(x.__code__)).reaches_far:
             self._attributes |= names.attributes
+            self.asks_identity |= names.asks_identity
             return names.serial, values_of(x, names), x.__defaults__, x.__kwdefaults__, x.__dict__
         if kind is functools.partial:
             return "partial", x.func, x.args, x.keywords, x.__dict__
@@ -233,4 +236,6 @@ def described(function: Any, arguments: Any) -> Surroundings:
         walk.finish()
     except (_OpenError, RecursionError):
         return Surroundings(None, [], None)
+    if walk.asks_identity and not {*map(id, walk.reached)}.isdisjoint(map(id, arrays)):
+        raise TraceError("the operator `is`, where the function closes over one of its arguments")
     return Surroundings(b"".join(sink) if walk.is_closed else None, arrays, walk.reached)

@@ -180,6 +180,14 @@ def test_whether_a_torch_tensor_is_a_parameter_is_refused():
         se.fuse(lambda x: isinstance(x, torch.nn.Parameter))(torch.ones(2))
 
 
+def test_whether_an_argument_is_a_closed_over_array_is_refused():
+    known = np.ones(2)
+    fused = se.fuse(lambda x: x if x is known else x + x)
+    assert fused(np.ones(2))[0] == 2
+    with pytest.raises(se.TraceError, match="the operator `is`"):
+        fused(known)
+
+
 def test_a_stand_in_is_of_no_use_after_its_call():
     kept = []
     se.fuse(lambda x: kept.append(x + x))(np.ones(2))

@@ -76,10 +76,7 @@ def fuse(
     def fused(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         if is_compiling() or recording.is_on:
             return function(*args, **keywords)
-        before = described(function, given := (args, keywords))
-        surroundings, arrays, reached, identities, may_recognize = before
-        if may_recognize:
-            return function(*args, **keywords)
+        surroundings, arrays, reached, identities = described(function, given := (args, keywords))
         if surroundings and (known := CALLS.get(key_of(*layouts_of(arrays)[:2]))):
             if replay := known.replays.get(surroundings):
                 return replay(arrays, replay.program)  # type: ignore[no-any-return]

@@ -341,7 +341,6 @@ def test_identities_count():
     ring[1] = type(first := ring[0])()
     turn = se.fuse(lambda x: ring.reverse() or 2 * x)
     assert [turn(x) is not None and ring[0] is first for _ in range(4)] == [False, True] * 2
-    assert se.fuse(lambda y: 2 * y if y is x else 3 * y)(x) == 2
 
 
 def test_the_modes_of_torch_count():

@@ -17,6 +17,8 @@ _FAR_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_NAME", "MATCH_CLAS
 _FAR_ATTRIBUTES = "__", "gi_", "cr_", "ag_", "ctypes"
 #: Stands for the value of a name that has none.
 UNBOUND = object()
+#: Among the attributes of code that compares identities.
+IS = "is"
 _serials = itertools.count()
 
 
@@ -29,15 +31,12 @@ class Names(NamedTuple):
     free: Sequence[tuple[str, ...]]
     attributes: frozenset[str]
     reaches_far: bool
-    #: Whether it uses `is`, other than with a constant.
-    asks_identity: bool
 
 
 @lru_cache(maxsize=4096)
 def names_of(code: CodeType) -> Names:
     chains: tuple[list[list[str]], list[list[str]]] = [], []
     codes, attributes, reaches_far, chain = [code], list[str](), False, None
-    asks_identity, before = False, ""
     for own in codes:
         codes += [x for x in own.co_consts if type(x) is CodeType]
         for x in dis.get_instructions(own):
@@ -48,17 +47,11 @@ def names_of(code: CodeType) -> Names:
                 chain.append(word)
             elif name != "EXTENDED_ARG":
                 chain = None
-            attributes += [word] * name.endswith(("_ATTR", "_METHOD"))
-            asks_identity, before = (
-                asks_identity or (name == "IS_OP" and "CONST" not in before),
-                name,
-            )
+            attributes += [word] * name.endswith(("_ATTR", "_METHOD")) + [IS] * (name == "IS_OP")
             reaches_far |= name in _FAR_INSTRUCTIONS
     reaches_far |= any([word.startswith(_FAR_ATTRIBUTES) for word in attributes])
     distinct = [list(dict.fromkeys(map(tuple, own))) for own in chains]
-    return Names(
-        next(_serials), distinct[0], distinct[1], frozenset(attributes), reaches_far, asks_identity
-    )
+    return Names(next(_serials), distinct[0], distinct[1], frozenset(attributes), reaches_far)
 
 
 def values_of(function: FunctionType, names: Names) -> list[Any]:
@@ -73,9 +66,9 @@ def values_of(function: FunctionType, names: Names) -> list[Any]:
             roots.append(UNBOUND)
     for i, chain in enumerate((*names.globals, *names.free)):
         for name in chain[1:]:
-            if type(roots[i]) is not ModuleType:
-                break
-            roots[i] = vars(roots[i]).get(name, UNBOUND)
+            if type(roots[i]) is not ModuleType or name not in vars(roots[i]):
+                break  # a module may compute what it lacks
+            roots[i] = vars(roots[i])[name]
     return roots
 
 

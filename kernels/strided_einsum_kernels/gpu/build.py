@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import triton
 from triton.compiler import ASTSource
 
-from . import gemm, general, loops, plan, words
+from . import gemm, general, loops, plan, stem, words
 from .specs import ELEMENTS, Spec, Variant
 
 KERNELS = {
@@ -30,6 +30,7 @@ KERNELS = {
     "direct": loops.direct,
     "reduce": loops.reduce,
     "general": general.general,
+    "stem": stem.stem,
 }
 
 #: The variant that stands for `plan.write_words`, and how many 64-bit words one launch carries.

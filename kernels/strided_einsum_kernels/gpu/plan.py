@@ -214,17 +214,34 @@ def tile_of(pointer, along, across, TENSOR: tl.constexpr, AXIS: tl.constexpr, S:
 
 
 @triton.jit
+def unpack(words, TENSOR: tl.constexpr, S: tl.constexpr):
+    """The real and imaginary parts of elements that are stored in one word each."""
+    real, imag = words, words
+    if S.tensors[TENSOR].element.is_complex:
+        imag = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+        real = words.to(tl.int32).to(tl.float32, bitcast=True)
+    return real, imag
+
+
+@triton.jit
+def pack(real, imag, S: tl.constexpr):
+    """Such words of the target, rounded."""
+    if S.target.is_complex:
+        low = real.to(tl.float32).to(tl.uint32, bitcast=True).to(tl.int64)
+        return imag.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64) << 32 | low
+    else:
+        return real.to(S.target.part).to(S.target.stored)
+
+
+@triton.jit
 def load(pointers, mask, TENSOR: tl.constexpr, S: tl.constexpr):
     """The real and imaginary parts, or zeros outside `mask`. A real type gives its value twice."""
     ELEMENT: tl.constexpr = S.tensors[TENSOR].element
     OTHER: tl.constexpr = None if mask is None else 0
-    real = tl.load(pointers, mask, OTHER)
-    imag = real
     if ELEMENT.words == 2:
-        imag = tl.load(pointers + 1, mask, OTHER)
-    elif ELEMENT.is_complex:
-        imag = (real >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-        real = real.to(tl.int32).to(tl.float32, bitcast=True)
+        real, imag = tl.load(pointers, mask, OTHER), tl.load(pointers + 1, mask, OTHER)
+    else:
+        real, imag = unpack(tl.load(pointers, mask, OTHER), TENSOR, S)
     if S.tensors[TENSOR].conjugated:
         imag = -imag
     return real, imag
@@ -349,12 +366,7 @@ def store(pointers, mask, real, imag, buffers, AXIS: tl.constexpr, S: tl.constex
             pairs = tl.multiple_of(pairs, [16, 16])
         tl.store(pairs, tl.join(real, imag).to(tl.float64), mask=tl.expand_dims(mask, -1))
     else:
-        if S.target.is_complex:
-            low = real.to(tl.float32).to(tl.uint32, bitcast=True).to(tl.int64)
-            values = imag.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64) << 32 | low
-        else:
-            values = real.to(S.target.part).to(S.target.stored)
-        tl.store(pointers, values, mask=mask)
+        tl.store(pointers, pack(real, imag, S), mask=mask)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -131,6 +132,34 @@ class LoopSpec(Spec):
     unroll: int = 1  # terms of the sum in straight-line code
     loops: bool = False  # whether the sum may have another number of terms than `unroll`
     mixed: bool = False  # steps may have fewer inputs, and may be chained in one program
+
+
+@dataclass(frozen=True)
+class Move:
+    """A transposition of a tile: its `shape`, slowest first, and the new order of those axes."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class GateSpec:
+    k: int
+    n: int
+    gather: Move  # makes the summed axes a tile's columns
+    feed: Move  # reorders those, so that each stays in its lane for the matrix instruction
+
+
+@dataclass(frozen=True, kw_only=True)
+class StemSpec(Spec):
+    tile: int  # elements, as it is read
+    gates: tuple[GateSpec, ...]
+    last: Move  # into the target's order
+    stages: int  # of the pipeline that fetches tiles
 
 
 class Variant(NamedTuple):

@@ -13,6 +13,7 @@ from strided_einsum_kernels.gpu import plan
 from strided_einsum_kernels.gpu.build import KERNELS, WORDS, WRITE_WORDS, compile_all
 from strided_einsum_kernels.gpu.specs import Variant
 
+from ...model.gpu.stem import STEM_BLOCKS
 from .errors import KernelError, describe
 
 #: More compilers than this gain little, and each takes memory.
@@ -58,6 +59,8 @@ def _fitted(variant: Variant, kernel: Any, device: torch.device) -> Binary:
     blocks = None
     if variant.kernel == "gemm":
         blocks = spec.block_m, spec.block_n + spec.extra_n, spec.block_k
+    elif variant.kernel == "stem":
+        blocks = STEM_BLOCKS
     try:
         binary = _loaded(variant, kernel, device)
     except Exception as error:

@@ -18,7 +18,8 @@ from ...model.gpu.gemm import split_bytes
 from .groups import BATCH, K, M, N
 from .loaded import Loaded
 from .schedule import Schedule, schedule
-from .steps import fuse_products, plan_step
+from .stems import plan_steps
+from .steps import fuse_products
 from .streams import streams
 from .tasks import Setting
 
@@ -86,7 +87,7 @@ class GpuRunner:
                 scaled=scaled,
                 buffer_bytes={b: size * item for b, size in program.intermediates.items()},
             )
-            planned = [plan_step(setting, step, program.sizes) for step in self._steps]
+            planned = plan_steps(setting, self._steps, program.sizes)
             self._reports = self._reports or [
                 replace(report, value=step.value) for step, (_, report) in zip(self._steps, planned)
             ]

@@ -194,7 +194,9 @@ def _variant(setting: Setting, task: Task, indirect: bool, wide: bool) -> Varian
     # AMD's buffer loads need a pointer that is an argument, which is worth a launch of its own.
     if gpu.vendor == "amd" and task.seconds > _SHORT_SECONDS and not _is_link(task):
         indirect = False
-    overlapped = gpu.hopper and (task.kernel != "gemm" or task.seconds < _OVERLAP_SECONDS)
+    overlapped = gpu.hopper and (
+        task.kernel not in ("gemm", "stem") or task.seconds < _OVERLAP_SECONDS
+    )
     index = tl.int64 if wide else tl.int32
     spec = replace(spec, indirect=indirect, index=index, overlapped=overlapped)
     small: tuple[bool, ...] = ()

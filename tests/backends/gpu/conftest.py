@@ -19,6 +19,7 @@ if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
         "test_gpu_gradients.py",
         "test_gpu_vendors.py",
         "test_gpu_split.py",
+        "test_gpu_stems.py",
         "test_gpu_headers.py",
     ]
 else:

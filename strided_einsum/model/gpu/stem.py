@@ -1,0 +1,119 @@
+"""Predicts the time of the kernel that takes a large tensor through several small matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...ir.dtypes import ITEM_BYTES
+from .costs import norm
+from .hardware import Gpu
+from .loops import LAUNCH_SECONDS, traffic_seconds
+
+#: What `Gpu.unfit` holds once such a kernel has not fitted.
+STEM_BLOCKS = (0, 0, 0)
+#: The least and the greatest side of a gate.
+SIDES = 8, 64
+
+#: The most elements of a tile that a lane can hold, and the rows that a warp needs.
+_LANE_ELEMENTS, _WARP_ROWS = 32, 16
+
+
+class StemConstants(NamedTuple):
+    """Fitted to drawn passes on an H100. Those that are no ratios are in cycles of a unit."""
+
+    maths: float = 1.15  # cycles taken per cycle at the peak rate
+    exchange: float = 0.085  # per word of a tile that passes between lanes
+    wide: float = 1.1  # times both, where a lane holds the most elements
+    idle: float = 0.8  # more, with four warps on a unit
+    lone: float = 0.45  # and for a program that has a unit to itself
+    start: float = 1.5  # tiles' worth of time that a program takes to start
+    read_burst: float = 14.0  # bytes that a run costs memory beyond its own
+    write_burst: float = 14.0
+    bound: float = 8.0  # the norm in which the units' time and memory's add up
+
+
+CONSTANTS = StemConstants()
+
+
+class Pass(NamedTuple):
+    """One crossing of memory."""
+
+    dtype: str
+    gates: tuple[tuple[int, int], ...]  # each one's k and n
+    tile: int  # elements, as it is read
+    tiles: int
+    read_run: int  # elements of a tile that lie side by side
+    written_run: int
+
+
+class Team(NamedTuple):
+    """How a pass is shared out, and its time."""
+
+    seconds: float
+    warps: int
+    turns: int  # tiles that a program takes
+    registers: int  # the most for a lane
+
+
+def has_stems(gpu: Gpu, dtype: str) -> bool:
+    """Whether the kernel serves `dtype` on this card. It needs float64 matrix units."""
+    served = dtype in ("float32", "float64", "complex64")
+    return served and gpu.reached.double > 0 and STEM_BLOCKS not in gpu.unfit
+
+
+def stages(gpu: Gpu) -> int:
+    """Asynchronous copies keep two tiles on their way."""
+    return 3 if gpu.vendor == "nvidia" else 1
+
+
+def tile_sizes(tile: int, gates: Sequence[tuple[int, int]]) -> list[int]:
+    """The elements of a tile before each gate, and after the last."""
+    sizes = [tile]
+    for k, n in gates:
+        sizes.append(sizes[-1] // k * n)
+    return sizes
+
+
+def shared_bytes(gpu: Gpu, p: Pass) -> int:
+    """The gates in float64, the tiles on their way, and one that passes between lanes."""
+    item, parts = ITEM_BYTES[p.dtype], 1 + ("complex" in p.dtype)
+    gates = sum([8 * parts * max(k, 16) * n for k, n in p.gates])
+    return gates + item * ((stages(gpu) - 1) * p.tile + max(tile_sizes(p.tile, p.gates)))
+
+
+def best_team(gpu: Gpu, p: Pass, c: StemConstants = CONSTANTS) -> Team | None:
+    """The fastest team that has room for the tile, if any has."""
+    teams = [team(gpu, p, warps, c) for warps in (2, 4, 8)]
+    return min(filter(None, teams), default=None)
+
+
+def team(gpu: Gpu, p: Pass, warps: int, c: StemConstants = CONSTANTS) -> Team | None:
+    item, sizes, lanes = ITEM_BYTES[p.dtype], tile_sizes(p.tile, p.gates), warps * gpu.wave
+    held, shared = max(sizes) // lanes, shared_bytes(gpu, p)
+    # Triton gives each warp its own rows only if they outnumber the columns.
+    is_tall = all([x // k >= max(k, n, _WARP_ROWS * warps) for x, (k, n) in zip(sizes, p.gates)])
+    if not is_tall or held > _LANE_ELEMENTS or shared > gpu.shared_bytes:
+        return None
+    registers = 128 if held * item <= 64 else 256
+    by_registers = gpu.register_bytes // (4 * lanes * registers)
+    occupancy = min(by_registers, (gpu.shared_bytes + 1024) // (shared + 1024))
+
+    each = 8 if "complex" in p.dtype else 2
+    least_k = 8 if "complex" in p.dtype else 16
+    flops = sum([each * x // k * max(k, least_k) * n for x, (k, n) in zip(sizes, p.gates)])
+    maths = flops * gpu.units / (1e12 * gpu.reached.double)
+    exchange = sum(sizes) * item / 4 / (1e9 * gpu.ghz)
+    tile_seconds = (c.maths * maths + c.exchange * exchange) * (c.wide if held > 16 else 1)
+    tile_seconds *= 1 + c.idle * (4 / (occupancy * warps)) ** 2 + c.lone * (occupancy == 1)
+
+    def busy(turns: int) -> float:
+        waves = math.ceil(p.tiles / turns / (gpu.units * occupancy))
+        return waves * occupancy * (turns + c.start) * tile_seconds
+
+    turns = min([x for x in (32, 16, 8, 4, 2, 1) if p.tiles % x == 0], key=busy)
+    moved = sizes[0] * (item + c.read_burst / p.read_run)
+    moved += sizes[-1] * (item + c.write_burst / p.written_run)
+    seconds = norm(traffic_seconds(gpu, p.tiles * moved), busy(turns), c.bound)
+    return Team(LAUNCH_SECONDS + seconds, warps, turns, min(registers, 255))

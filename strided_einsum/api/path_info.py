@@ -72,7 +72,7 @@ class PathInfo(_PathInfo):
         self.sliced: dict[Hashable, int] = {network.names[c]: n for c, n in tree.blocks}
         self.slices = tree.slices
         self.peak_bytes = costs.peak * machine.item_bytes
-        self.predicted_seconds = costs.seconds(machine)
+        self.predicted_seconds = costs.seconds(machine.on(network))
 
     def spell_node(self, node: int) -> tuple[str, str]:
         """What a node of `tree` is made of, as `"#3 = #0 #1"`, and its equation."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..ir.dtypes import ITEM_BYTES
+from ..ir.network import Network
 from ..system import workspace
 from . import cpu
 
@@ -22,6 +24,18 @@ class Machine(NamedTuple):
     elements_per_second: float
     step_seconds: float
     item_bytes: int
+    #: How much faster elements move where a stem's steps share their passes over memory.
+    stem_speedup: float = 1.0
+
+    def on(self, network: Network) -> Machine:
+        """The rates for `network`. Its steps share passes if it is made of wires of qubits."""
+        if self.stem_speedup == 1 or not {*network.sizes} <= {1, 2, 4}:
+            return self
+        ends = Counter([c for term in (*network.terms, network.output) for c in term])
+        if max(ends.values(), default=0) > 2:
+            return self
+        moving = self.elements_per_second * self.stem_speedup
+        return self._replace(elements_per_second=moving, stem_speedup=1.0)
 
 
 @lru_cache(maxsize=64)
@@ -32,11 +46,13 @@ def machine(dtype: str, device: str, threads: int) -> Machine:
         rate = cpu.multiplications_per_second(dtype, threads)
         # Most intermediates are still in cache when they are read.
         return Machine(rate, 1.5 * cpu.bytes_per_second(threads) / item, cpu.STEP_SECONDS, item)
-    from .gpu.hardware import gpu_rates
+    from .gpu.hardware import find_gpu, gpu_rates
+    from .gpu.stem import stem_speedup
 
     rates = gpu_rates(device, dtype)
     rate = rates.flops_per_second / (8 if dtype.startswith("complex") else 2)
-    return Machine(rate, rates.bytes_per_second / item, rates.seconds_per_step, item)
+    speedup = stem_speedup(find_gpu(device), dtype)
+    return Machine(rate, rates.bytes_per_second / item, rates.seconds_per_step, item, speedup)
 
 
 def free_bytes(device: str) -> int | None:

@@ -62,6 +62,7 @@ class Search:
     """The search for one network's tree."""
 
     def __init__(self, network: Network, options: PathOptions, machine: Machine, threads: int):
+        machine = machine.on(network)
         self.network, self.options, self.machine, self.threads = network, options, machine, threads
         self.objective = Objective.time(machine) if options.minimize == "time" else Objective()
         self._began = time.perf_counter()

@@ -150,7 +150,8 @@ class Move:
 class GateSpec:
     k: int
     n: int
-    gather: Move  # makes the summed axes a tile's columns
+    width: int  # k, or the fewest columns of a matrix instruction's result
+    gather: Move  # puts the summed axes among so many columns of a tile
     feed: Move  # reorders those, so that each stays in its lane for the matrix instruction
 
 

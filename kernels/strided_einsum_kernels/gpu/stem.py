@@ -62,23 +62,29 @@ def _picked(offsets, turn, TENSOR: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def _gate(plan, record, buffers, INDEX: tl.constexpr, S: tl.constexpr):
-    """A gate's real and imaginary parts as [k, n]. A shallow one's rows are repeated."""
+    """A gate's real and imaginary parts as [k, n]. A shallow one has rows for each of a tile's."""
     GATE: tl.constexpr = S.gates[INDEX]
     k = tl.arange(0, max(GATE.k, _DEPTH))[:, None]
     lanes = k % GATE.k + tl.arange(0, GATE.n)[None, :] * GATE.k
     offsets = locate(plan, record, 0, lanes, INDEX + 1, K, S)
     real, imag = load(find_buffer(record, buffers, INDEX + 1, S) + offsets, None, INDEX + 1, S)
     if GATE.k < _DEPTH:
-        second = -imag if S.source.is_complex else 0
-        real, imag = tl.where(k < GATE.k, real, second), tl.where(k < GATE.k, imag, real)
+        part = k // GATE.k
+        real, imag = _parts(part, real, -imag, S), _parts(part, imag, real, S)
     return real.to(tl.float64), imag.to(tl.float64)
+
+
+@triton.jit
+def _parts(part, real, imag, S: tl.constexpr):
+    """Too few terms for a matrix instruction are followed by their imaginary parts, and zeros."""
+    return tl.where(part == 0, real, tl.where(part == 1, imag, 0) if S.source.is_complex else 0)
 
 
 @triton.jit
 def _through(tile, gates, turn, S: tl.constexpr):
     """A tile of the target, from one of the source."""
     for i in tl.static_range(len(gates)):
-        tile = _applied(tile, gates[i], turn, i, S)
+        tile = _applied(tile, gates[i], turn + i, i, S)
     LAST: tl.constexpr = S.last
     return tl.reshape(_moved(tile, LAST), LAST.size)
 
@@ -89,17 +95,17 @@ def _moved(tile, MOVE: tl.constexpr):
 
 
 @triton.jit
-def _pinned(x, turn):
+def _pinned(x, salt):
     """`x`, spread over the lanes as the result of a product is, with each warp on its own rows.
 
     Left alone, Triton passes a tile between lanes after widening it, which doubles the traffic in
     shared memory. It infers layouts from the two products here, and then LLVM and ptxas drop them.
-    They depend on `turn` so as to stay in the loop.
+    `salt` differs by tile and by gate, so that they are neither hoisted nor merged before that.
     """
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     a, b = tl.zeros((ROWS, _DEPTH), tl.float64), tl.zeros((_DEPTH, COLUMNS), tl.float64)
-    unused = _dot(a, b, _dot(a, b, tl.zeros(x.shape, tl.float64) + turn))
+    unused = _dot(a, b, _dot(a, b, tl.zeros(x.shape, tl.float64) + salt))
     return tl.where(tl.arange(0, COLUMNS)[None, :] < COLUMNS, x, unused.to(x.dtype))
 
 
@@ -109,24 +115,24 @@ def _dot(x, y, total):
 
 
 @triton.jit
-def _applied(tile, gate, turn, INDEX: tl.constexpr, S: tl.constexpr):
+def _applied(tile, gate, salt, INDEX: tl.constexpr, S: tl.constexpr):
     """The product of a tile and a gate, as [rows, n]."""
     GATE: tl.constexpr = S.gates[INDEX]
     GATHER: tl.constexpr = GATE.gather
     FEED: tl.constexpr = GATE.feed
     ROWS: tl.constexpr = GATHER.size // GATE.k
     COLUMNS: tl.constexpr = GATE.n
-    tile = _pinned(tl.reshape(_moved(tile, GATHER), ROWS, GATE.k), turn)
+    tile = _pinned(tl.reshape(_moved(tile, GATHER), GATHER.size // GATE.width, GATE.width), salt)
     x, x_imag = unpack(tl.reshape(_moved(tile, FEED), ROWS, GATE.k), 0, S)
     if INDEX == 0 and S.tensors[0].conjugated:
         x_imag = -x_imag
     x, x_imag = x.to(tl.float64), x_imag.to(tl.float64)
     y, y_imag = gate
-    zeros = _pinned(tl.zeros((ROWS, COLUMNS), tl.float64), turn)
-    if GATE.k < _DEPTH:  # the imaginary parts, or zeros, fill the instruction
-        second = tl.reshape(x_imag, ROWS, 1, GATE.k) if S.source.is_complex else 0
-        halves = tl.arange(0, 2)[None, :, None]
-        x = tl.reshape(tl.where(halves == 0, tl.reshape(x, ROWS, 1, GATE.k), second), ROWS, _DEPTH)
+    zeros = _pinned(tl.zeros((ROWS, COLUMNS), tl.float64), salt)
+    if GATE.k < _DEPTH:
+        part = tl.arange(0, _DEPTH // GATE.k)[None, :, None]
+        x = _parts(part, tl.reshape(x, ROWS, 1, GATE.k), tl.reshape(x_imag, ROWS, 1, GATE.k), S)
+        x = tl.reshape(x, ROWS, _DEPTH)
     if not S.source.is_complex:
         real = _dot(x, y, zeros)
         imag = real

@@ -14,7 +14,7 @@ from strided_einsum_kernels.gpu.stem import TURNS
 from ...ir.axes import Axis
 from ...ir.dtypes import ITEM_BYTES
 from ...ir.program import View
-from ...model.gpu.stem import Pass, Team, best_team, stages
+from ...model.gpu.stem import LEAST_WIDTH, Pass, Team, best_team, stages
 from .groups import K, M, merged
 from .tasks import Setting, Task
 
@@ -37,7 +37,7 @@ Layout = Mapping[Digit, int]
 
 
 def digits(view: View, sizes: Sequence[int]) -> Layout:
-    layout = {}
+    layout: dict[Digit, int] = {}
     for label, stride in view.strides.items():
         twos = (sizes[label] & -sizes[label]).bit_length() - 1
         layout |= {Digit(label, place, 2): stride << place for place in range(twos)}
@@ -120,10 +120,8 @@ def _dense(order: Sequence[Digit]) -> Layout:
 
 
 def _run(tile: Sequence[Digit], layout: Layout) -> int:
-    run = 1
-    for digit in tile:
-        run *= 2 if layout[digit] == run else 1
-    return run
+    """How many of a tile's first elements lie side by side."""
+    return 1 << next((i for i, x in enumerate(tile) if layout[x] != 1 << i), len(tile))
 
 
 def stem_task(setting: Setting, crossing: Crossing, source: View, target: View) -> Task:
@@ -133,11 +131,14 @@ def stem_task(setting: Setting, crossing: Crossing, source: View, target: View) 
     lists = [[crossing.source[digit] for digit in tile]]
     for gate in crossing.gates:
         rows = [digit for digit in tile if digit not in gate.summed]
-        columns = fed = [digit for digit in tile if digit in gate.summed]
+        fed = [digit for digit in tile if digit in gate.summed]
+        width = max(1 << len(fed), LEAST_WIDTH)
+        columns = [*fed, *rows[::-1]][: width.bit_length() - 1]
         if gpu.vendor == "nvidia":  # a lane holds neighbours of a result, but not of an operand
-            fed = [*columns[1:3], columns[0], *columns[3:]]
-        moves = _move(tile, columns + rows), _move(columns + rows, fed + rows)
-        specs.append(GateSpec(1 << len(fed), 1 << len(gate.made), *moves))
+            columns.insert(0, columns.pop(2))
+        pinned = columns + [digit for digit in rows if digit not in columns]
+        moves = _move(tile, pinned), _move(pinned, fed + rows)
+        specs.append(GateSpec(1 << len(fed), 1 << len(gate.made), width, *moves))
         lists.append([gate.layout[digit] for digit in (*fed, *gate.made)])
         tile = [*gate.made, *rows]
     lists.append([crossing.target[digit] for digit in crossing.written])

@@ -17,14 +17,14 @@ from ...ir.binding import StepReport
 from ...ir.dtypes import ITEM_BYTES
 from ...ir.program import Step, View
 from ...model.gpu.stem import SIDES, has_stems
-from .crossings import Crossing, Gate, crossings, digits, stem_task
+from .crossings import Crossing, Gate, Layout, crossings, digits, stem_task
 from .steps import plan_step
 from .tasks import Setting, Task, total_seconds
 
 #: A smaller tensor stays in L2 between steps, and gains too little for a kernel of its own.
 LEAST_BYTES = 32 << 20
 #: The most gates in a pass.
-_MOST_GATES = 4
+_MOST_GATES = 5
 #: The layouts that the search goes on from, at each step.
 _KEPT = 3
 #: What a pass may add to the peak of memory, for gates that wait for it.
@@ -47,6 +47,10 @@ class _Way(NamedTuple):
 
     seconds: float
     parts: tuple[Crossing | None, ...]
+    layout: Layout  # of the tensor that it leaves
+
+    def then(self, seconds: float, part: Crossing | None, layout: Layout) -> _Way:
+        return _Way(self.seconds + seconds, (*self.parts, part), layout)
 
 
 def plan_steps(setting: Setting, steps: Sequence[Step], sizes: Sequence[int]) -> list[Planned]:
@@ -76,17 +80,17 @@ def plan_steps(setting: Setting, steps: Sequence[Step], sizes: Sequence[int]) ->
 def _stems(setting: Setting, steps: Sequence[Step], sizes: Sequence[int]) -> list[list[_Link]]:
     uses = Counter([view.buffer for step in steps for view in (*step.inputs, step.target)])
     stems: dict[int, list[_Link]] = {}  # by the buffer that each ends in
-    ended = []
+    every: list[list[_Link]] = []
     for link in _links(setting, steps, sizes):
         buffer = link.source.buffer
         is_private = buffer in setting.buffer_bytes and uses[buffer] == 2
         if is_private and buffer in stems and stems[buffer][-1].target == link.source:
             stem = stems.pop(buffer)
         else:
-            ended.append(stem := [])
+            every.append(stem := [])
         stem.append(link)
         stems[link.target.buffer] = stem
-    return ended
+    return every
 
 
 def _links(setting: Setting, steps: Sequence[Step], sizes: Sequence[int]) -> Iterator[_Link]:
@@ -147,30 +151,24 @@ def _best_way(
 ) -> _Way:
     """By dynamic programming. Between two passes the tensor takes a layout of their choice."""
     gates = [link.gate for link in stem]
-    as_lowered = [_Way(0.0, ()), *[_Way(math.inf, ())] * len(stem)]
-    relaid: list[list[_Way]] = [[] for _ in as_lowered]
-
-    def longer(way: _Way, seconds: float, part: Crossing | None) -> _Way:
-        return _Way(way.seconds + seconds, (*way.parts, part))
-
-    for start, link in enumerate(stem):
-        as_lowered[start + 1] = min(
-            as_lowered[start + 1], longer(as_lowered[start], alone[start], None), key=_seconds
-        )
-        ways = [(as_lowered[start], digits(link.source, sizes))]
-        ways += [(way, way.parts[-1].target) for way in sorted(relaid[start], key=_seconds)[:_KEPT]]
+    layouts = [digits(view, sizes) for view in (stem[0].source, *[x.target for x in stem])]
+    # The ways to each step: the best that ends in the program's own layout, and any others.
+    usual = [_Way(math.inf if i else 0.0, (), layout) for i, layout in enumerate(layouts)]
+    others: list[list[_Way]] = [[] for _ in usual]
+    for start in range(len(stem)):
+        apart = usual[start].then(alone[start], None, layouts[start + 1])
+        usual[start + 1] = min(usual[start + 1], apart, key=_seconds)
+        ways = [usual[start], *sorted(others[start], key=_seconds)[:_KEPT]]
         for end in range(start + 1, min(start + _MOST_GATES, len(stem)) + 1):
-            if not fits(stem[start:end]):
-                continue
             some, later = gates[start:end], gates[end : end + _MOST_GATES]
-            target = digits(stem[end - 1].target, sizes)
-            for way, source in ways:
-                found = crossings(setting, source, some, target)
-                options = [longer(way, x.team.seconds, x) for x in found]
-                as_lowered[end] = min([as_lowered[end], *options], key=_seconds)
-                found = crossings(setting, source, some, None, later) if later else ()
-                relaid[end] += [longer(way, x.team.seconds, x) for x in found]
-    return as_lowered[-1]
+            for way in ways if fits(stem[start:end]) else ():
+                for x in crossings(setting, way.layout, some, layouts[end]):
+                    usual[end] = min(
+                        usual[end], way.then(x.team.seconds, x, x.target), key=_seconds
+                    )
+                for x in crossings(setting, way.layout, some, None, later) if later else ():
+                    others[end].append(way.then(x.team.seconds, x, x.target))
+    return usual[-1]
 
 
 def _seconds(way: _Way) -> float:

@@ -14,7 +14,9 @@ from .loops import LAUNCH_SECONDS, traffic_seconds
 #: What `Gpu.unfit` holds once such a kernel has not fitted.
 STEM_BLOCKS = (0, 0, 0)
 #: The least and the greatest side of a gate.
-SIDES = 8, 64
+SIDES = 4, 64
+#: The fewest columns in the result of a matrix instruction.
+LEAST_WIDTH = 8
 
 #: The most elements of a tile that a lane can hold, and the rows that a warp needs.
 _LANE_ELEMENTS, _WARP_ROWS = 32, 16
@@ -63,6 +65,11 @@ def has_stems(gpu: Gpu, dtype: str) -> bool:
     return served and gpu.reached.double > 0 and STEM_BLOCKS not in gpu.unfit
 
 
+def stem_speedup(gpu: Gpu, dtype: str) -> float:
+    """What path search may divide the price of a stem's traffic by. Only circuits were timed."""
+    return 4.0 if dtype == "complex64" and has_stems(gpu, dtype) else 1.0
+
+
 def stages(gpu: Gpu) -> int:
     """Asynchronous copies keep two tiles on their way."""
     return 3 if gpu.vendor == "nvidia" else 1
@@ -93,7 +100,10 @@ def team(gpu: Gpu, p: Pass, warps: int, c: StemConstants = CONSTANTS) -> Team | 
     item, sizes, lanes = ITEM_BYTES[p.dtype], tile_sizes(p.tile, p.gates), warps * gpu.wave
     held, shared = max(sizes) // lanes, shared_bytes(gpu, p)
     # Triton gives each warp its own rows only if they outnumber the columns.
-    is_tall = all([x // k >= max(k, n, _WARP_ROWS * warps) for x, (k, n) in zip(sizes, p.gates)])
+    least_rows = [max(k, n, _WARP_ROWS * warps) for k, n in p.gates]
+    is_tall = all(
+        [x >= max(k, LEAST_WIDTH) * rows for x, (k, _), rows in zip(sizes, p.gates, least_rows)]
+    )
     if not is_tall or held > _LANE_ELEMENTS or shared > gpu.shared_bytes:
         return None
     registers = 128 if held * item <= 64 else 256
@@ -102,7 +112,9 @@ def team(gpu: Gpu, p: Pass, warps: int, c: StemConstants = CONSTANTS) -> Team | 
 
     each = 8 if "complex" in p.dtype else 2
     least_k = 8 if "complex" in p.dtype else 16
-    flops = sum([each * x // k * max(k, least_k) * n for x, (k, n) in zip(sizes, p.gates)])
+    flops = sum(
+        [each * x // k * max(k, least_k) * max(n, LEAST_WIDTH) for x, (k, n) in zip(sizes, p.gates)]
+    )
     maths = flops * gpu.units / (1e12 * gpu.reached.double)
     exchange = sum(sizes) * item / 4 / (1e9 * gpu.ghz)
     tile_seconds = (c.maths * maths + c.exchange * exchange) * (c.wide if held > 16 else 1)

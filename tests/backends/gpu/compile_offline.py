@@ -27,6 +27,7 @@ from strided_einsum.ir.axes import c_strides
 from strided_einsum.ir.binding import Binding, Target
 from strided_einsum.ir.equation import parse
 from strided_einsum.model.gpu.hardware import GPUS
+from strided_einsum.model.gpu.stem import Pass, shared_bytes
 from strided_einsum.model.gpu.tiles import Tile, arithmetic, footprint
 from strided_einsum.passes.pairing import graph_of
 
@@ -49,6 +50,8 @@ JOBS = {
     "scaled product": ("ik,kj->ij", dict(i=300, j=200, k=40), "complex64"),
     "scaled sum": ("ik,k->i", dict(i=4000, k=5000), "float16"),
     "wide offsets": ("ik,kj->ij", dict(i=65536, j=32768, k=1024), "float16"),
+    "stem": ("zabc,ad,be,df->zfec", dict(z=3 << 12, a=8, b=16, c=16, d=8, e=16, f=4), "complex64"),
+    "real stem": ("abz,ac,bd->dcz", dict(a=4, b=32, c=8, d=16, z=1 << 18), "float32"),
     # Its intermediates are 1.2 GiB each, in an arena of twice that.
     "large arena": ("ai,ik,kj,jb->ab", dict(a=40000, i=64, k=16384, j=16384, b=64), "float16"),
 }
@@ -99,6 +102,11 @@ def tile_facts(gpu, variant, dtype):
     tile = Tile(*sizes, *shape, a.described, spec.persistent)
     model = footprint(gpu, dtype, tile, a.vector, b.vector)._asdict()
     return {"tile": tile, "model": model, "model_matrix": arithmetic(gpu, dtype, tile.math)[1]}
+
+
+def stem_facts(gpu, spec, dtype):
+    work = Pass(dtype, tuple((x.k, x.n) for x in spec.gates), spec.tile, 1, 1, 1)
+    return {"tiled": True, "model": {"shared_bytes": shared_bytes(gpu, work)}}
 
 
 def general_variants(gpu):
@@ -181,6 +189,7 @@ def main(card, calls=0, most=None):
         every = launches(gpu, equation, sizes, dtype, *stored, scaled=name.startswith("scaled"))
         for variant in dict.fromkeys(x.variant for x in every):
             tile = tile_facts(gpu, variant, dtype) if variant.kernel == "gemm" else {}
+            tile = stem_facts(gpu, variant.spec, dtype) if variant.kernel == "stem" else tile
             rows.append((variant, {"job": name, **tile}))
     if calls:
         tiles = {(x.spec.source, x.spec.accumulate, row.get("tile")): (x, row) for x, row in rows}

@@ -15,6 +15,7 @@ import pytest
 from support.libraries import DEVICE, cases
 
 from strided_einsum.model.gpu.hardware import GPUS
+from strided_einsum.model.gpu.stem import has_stems
 
 AMD = ["mi250x", "mi300x", "mi355x", "rx7900xtx"]
 NVIDIA = ["a100", "h100"]
@@ -48,7 +49,8 @@ def gemms(card):
 @cases("card", AMD + NVIDIA + INTEL)
 def test_every_kernel_compiles_and_fits(card):
     rows = compiled(card)
-    assert {row["kernel"] for row in rows} == {"gemm", "direct", "reduce", "general"}
+    stem = {"stem"} if has_stems(GPUS[card], "float32") else set()
+    assert {row["kernel"] for row in rows} == {"gemm", "direct", "reduce", "general", *stem}
     assert {row["indirect"] for row in rows} == {False, True}
     assert max(row["shared"] for row in rows) <= GPUS[card].shared_bytes
 
@@ -94,6 +96,14 @@ def test_shared_memory_estimate(card):
     for row in gemms(card):
         assert 0.45 * row["model"]["shared_bytes"] <= row["shared"], row
         assert row["shared"] <= row["model"]["shared_bytes"] + 1024, row
+
+
+@cases("card", ["mi250x", "mi300x", "mi355x", *NVIDIA])
+def test_stems_pass_their_tiles_between_lanes_unwidened(card):
+    """Widened to float64, they would take more than this shared memory."""
+    rows = [row for row in compiled(card) if row["kernel"] == "stem"]
+    assert len(rows) >= 2 and all(row["matrix"] for row in rows)
+    assert all(row["shared"] <= row["model"]["shared_bytes"] for row in rows), rows
 
 
 @cases("card", AMD)

@@ -12,8 +12,10 @@ from support.libraries import DEVICE, cases
 
 import strided_einsum as se
 from strided_einsum.backends.gpu import general, stems
+from strided_einsum.ir.equation import parse
 from strided_einsum.model.gpu.hardware import GPUS
 from strided_einsum.model.gpu.stem import STEM_BLOCKS, has_stems
+from strided_einsum.model.machine import machine
 
 pytestmark = pytest.mark.skipif(not has_stems(GPU, "float32"), reason="no float64 matrix units")
 
@@ -21,7 +23,7 @@ DTYPES = [torch.complex64, torch.float32, torch.complex64, torch.float64]
 
 
 def draw_stem(rng, bits, count):
-    """An equation, its shapes and its path. Gates sum and make three to five bits."""
+    """An equation, its shapes and its path. Gates sum and make two to five bits."""
     names, sizes = iter(string.ascii_letters), {}
 
     def labels(total):
@@ -36,10 +38,10 @@ def draw_stem(rng, bits, count):
     sizes[odd := next(names)] = rng.choice([1, 2, 3, 6])
     terms = [rng.sample([*state, odd], len(state) + 1)]
     for _ in range(count):
-        summed, least = [], rng.choice([8, 16])
+        summed, least = [], rng.choice([4, 8, 16])
         while (k := math.prod(map(sizes.get, summed))) < least:
             summed.append(state.pop(rng.choice([-1, rng.randrange(len(state))])))
-        made = labels(min(5, max(3, k.bit_length() - 1 + rng.choice([-1, 0, 0, 1]))))
+        made = labels(min(5, max(2, k.bit_length() - 1 + rng.choice([-1, 0, 0, 1]))))
         state += made
         terms.append(rng.sample(summed + made, len(summed + made)))
     result = rng.sample([*state, odd], len(state) + 1)
@@ -88,6 +90,13 @@ def test_torch_drawn_stems_are_exact_on_integers(forced, seed):
     assert any("stem" in x.kernel for x in se.plan(equation, *operands, **options).steps())
     want = by_torch(equation, widened(x.conj() if i in conj else x for i, x in enumerate(operands)))
     assert torch.equal(se.einsum(equation, *operands, conj=conj, **options), want.to(dtype))
+
+
+def test_torch_rows_of_the_source_may_overlap(forced):
+    memory, gate = [torch.randint(-3, 4, x, device=DEVICE).float() for x in [(600,), (16, 16)]]
+    windows = memory.as_strided((512, 16), (1, 1))
+    assert se.plan("za,ab->zb", windows, gate).steps()[0].kernel == "stem 1/1"
+    assert torch.equal(se.einsum("za,ab->zb", windows, gate), windows @ gate)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -168,3 +177,11 @@ def test_passes_are_predicted_faster_but_not_beyond_physics(seed):
     apart = planned(equation, shapes, replace(card, unfit=frozenset([STEM_BLOCKS])))
     flops = sum(8 * x.m * x.n * x.k for x in runner.report())
     assert flops / (1e12 * card.peaks.double) < runner.predicted_seconds < apart.predicted_seconds
+
+
+@cases("card, fused", [("h100", True), ("rtx4090", False)])
+def test_search_prices_traffic_lower_where_steps_share_passes(card, fused):
+    net = se.instances.random_circuit(rows=4, cols=4, depth=6)
+    rates, network = machine("complex64", card, 1), parse(net.equation, net.shapes)
+    assert (rates.on(network).elements_per_second > rates.elements_per_second) == fused
+    assert rates.on(parse("ab,bc,bd", [(2, 2)] * 3)) == rates.on(parse("ab", [(3, 3)])) == rates

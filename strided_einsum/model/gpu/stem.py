@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.dtypes import ITEM_BYTES
@@ -18,16 +17,20 @@ SIDES = 4, 64
 #: The fewest columns in the result of a matrix instruction.
 LEAST_WIDTH = 8
 
-#: The most elements of a tile that a lane can hold, and the rows that a warp needs.
-_LANE_ELEMENTS, _WARP_ROWS = 32, 16
+#: The most elements of a tile that a lane can hold.
+_LANE_ELEMENTS = 32
+#: The rows and the terms of a matrix instruction.
+_WARP_ROWS, _DEPTH = 16, 16
 
 
 class StemConstants(NamedTuple):
     """Fitted to drawn passes on an H100. Those that are no ratios are in cycles of a unit."""
 
-    maths: float = 1.15  # cycles taken per cycle at the peak rate
-    exchange: float = 0.085  # per word of a tile that passes between lanes
-    wide: float = 1.1  # times both, where a lane holds the most elements
+    maths: float = 1.1  # cycles taken per cycle at the peak rate
+    exchange: float = 0.05  # per word of a tile that passes between lanes
+    rounding: float = 0.04  # per word that is rounded to float32, and widened again
+    barrier: float = 8.0  # per warp and gate
+    spill: float = 0.2  # more than those, where a lane holds the most elements
     idle: float = 0.8  # more, with four warps on a unit
     lone: float = 0.45  # and for a program that has a unit to itself
     start: float = 1.5  # tiles' worth of time that a program takes to start
@@ -75,10 +78,10 @@ def stages(gpu: Gpu) -> int:
     return 3 if gpu.vendor == "nvidia" else 1
 
 
-def tile_sizes(tile: int, gates: Sequence[tuple[int, int]]) -> list[int]:
+def _tile_sizes(p: Pass) -> list[int]:
     """The elements of a tile before each gate, and after the last."""
-    sizes = [tile]
-    for k, n in gates:
+    sizes = [p.tile]
+    for k, n in p.gates:
         sizes.append(sizes[-1] // k * n)
     return sizes
 
@@ -86,8 +89,8 @@ def tile_sizes(tile: int, gates: Sequence[tuple[int, int]]) -> list[int]:
 def shared_bytes(gpu: Gpu, p: Pass) -> int:
     """The gates in float64, the tiles on their way, and one that passes between lanes."""
     item, parts = ITEM_BYTES[p.dtype], 1 + ("complex" in p.dtype)
-    gates = sum([8 * parts * max(k, 16) * n for k, n in p.gates])
-    return gates + item * ((stages(gpu) - 1) * p.tile + max(tile_sizes(p.tile, p.gates)))
+    gates = sum([8 * parts * max(k, _DEPTH) * n for k, n in p.gates])
+    return gates + item * ((stages(gpu) - 1) * p.tile + max(_tile_sizes(p)))
 
 
 def best_team(gpu: Gpu, p: Pass, c: StemConstants = CONSTANTS) -> Team | None:
@@ -97,35 +100,38 @@ def best_team(gpu: Gpu, p: Pass, c: StemConstants = CONSTANTS) -> Team | None:
 
 
 def team(gpu: Gpu, p: Pass, warps: int, c: StemConstants = CONSTANTS) -> Team | None:
-    item, sizes, lanes = ITEM_BYTES[p.dtype], tile_sizes(p.tile, p.gates), warps * gpu.wave
+    """So many warps on each tile, or None if it does not suit them."""
+    item, sizes, lanes = ITEM_BYTES[p.dtype], _tile_sizes(p), warps * gpu.wave
     held, shared = max(sizes) // lanes, shared_bytes(gpu, p)
-    # Triton gives each warp its own rows only if they outnumber the columns.
-    least_rows = [max(k, n, _WARP_ROWS * warps) for k, n in p.gates]
-    is_tall = all(
-        [x >= max(k, LEAST_WIDTH) * rows for x, (k, _), rows in zip(sizes, p.gates, least_rows)]
-    )
-    if not is_tall or held > _LANE_ELEMENTS or shared > gpu.shared_bytes:
+    if held > _LANE_ELEMENTS or shared > gpu.shared_bytes:
         return None
+    for size, (k, n) in zip(sizes, p.gates):
+        # Triton gives each warp its own rows only if they outnumber the columns.
+        if size // max(k, LEAST_WIDTH) < max(k, n, _WARP_ROWS * warps):
+            return None
     registers = 128 if held * item <= 64 else 256
     by_registers = gpu.register_bytes // (4 * lanes * registers)
     occupancy = min(by_registers, (gpu.shared_bytes + 1024) // (shared + 1024))
-
-    each = 8 if "complex" in p.dtype else 2
-    least_k = 8 if "complex" in p.dtype else 16
-    flops = sum(
-        [each * x // k * max(k, least_k) * max(n, LEAST_WIDTH) for x, (k, n) in zip(sizes, p.gates)]
-    )
-    maths = flops * gpu.units / (1e12 * gpu.reached.double)
-    exchange = sum(sizes) * item / 4 / (1e9 * gpu.ghz)
-    tile_seconds = (c.maths * maths + c.exchange * exchange) * (c.wide if held > 16 else 1)
-    tile_seconds *= 1 + c.idle * (4 / (occupancy * warps)) ** 2 + c.lone * (occupancy == 1)
+    cycles = _tile_cycles(gpu, p, c) + c.barrier * warps * len(p.gates)
+    cycles *= 1 + c.spill * (held == _LANE_ELEMENTS)
+    cycles *= 1 + c.idle * (4 / (occupancy * warps)) ** 2 + c.lone * (occupancy == 1)
 
     def busy(turns: int) -> float:
         waves = math.ceil(p.tiles / turns / (gpu.units * occupancy))
-        return waves * occupancy * (turns + c.start) * tile_seconds
+        return waves * occupancy * (turns + c.start) * cycles / (1e9 * gpu.ghz)
 
     turns = min([x for x in (32, 16, 8, 4, 2, 1) if p.tiles % x == 0], key=busy)
     moved = sizes[0] * (item + c.read_burst / p.read_run)
     moved += sizes[-1] * (item + c.write_burst / p.written_run)
     seconds = norm(traffic_seconds(gpu, p.tiles * moved), busy(turns), c.bound)
     return Team(LAUNCH_SECONDS + seconds, warps, turns, min(registers, 255))
+
+
+def _tile_cycles(gpu: Gpu, p: Pass, c: StemConstants) -> float:
+    """A gate too small for a matrix instruction costs as much as one that fills it."""
+    parts, sizes = 1 + ("complex" in p.dtype), _tile_sizes(p)
+    results = [x // k * max(n, LEAST_WIDTH) * parts for x, (k, n) in zip(sizes, p.gates)]
+    flops = sum([2 * x * max(parts * k, _DEPTH) for x, (k, _) in zip(results, p.gates)])
+    cycles = c.maths * flops * gpu.units * gpu.ghz / (1e3 * gpu.reached.double)
+    cycles += c.rounding * sum(results) * (p.dtype != "float64")
+    return cycles + c.exchange * sum(sizes) * ITEM_BYTES[p.dtype] / 4

@@ -27,7 +27,7 @@ from strided_einsum.ir.axes import c_strides
 from strided_einsum.ir.binding import Binding, Target
 from strided_einsum.ir.equation import parse
 from strided_einsum.model.gpu.hardware import GPUS
-from strided_einsum.model.gpu.stem import Pass, shared_bytes
+from strided_einsum.model.gpu.stem import Pass, has_stems, shared_bytes
 from strided_einsum.model.gpu.tiles import Tile, arithmetic, footprint
 from strided_einsum.passes.pairing import graph_of
 
@@ -186,6 +186,8 @@ def main(card, calls=0, most=None):
     for name, (equation, sizes, dtype, *stored) in (drawn_jobs(calls) or JOBS).items():
         if gpu.vendor == "intel" and dtype in ("float64", "complex128"):
             continue  # which this version cannot multiply
+        if name.endswith("stem") and not has_stems(gpu, dtype):
+            continue
         every = launches(gpu, equation, sizes, dtype, *stored, scaled=name.startswith("scaled"))
         for variant in dict.fromkeys(x.variant for x in every):
             tile = tile_facts(gpu, variant, dtype) if variant.kernel == "gemm" else {}

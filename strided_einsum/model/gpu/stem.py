@@ -26,17 +26,17 @@ _WARP_ROWS, _DEPTH = 16, 16
 class StemConstants(NamedTuple):
     """Fitted to drawn passes on an H100. Those that are no ratios are in cycles of a unit."""
 
-    maths: float = 1.1  # cycles taken per cycle at the peak rate
-    exchange: float = 0.05  # per word of a tile that passes between lanes
-    rounding: float = 0.04  # per word that is rounded to float32, and widened again
-    barrier: float = 8.0  # per warp and gate
-    spill: float = 0.2  # more than those, where a lane holds the most elements
-    idle: float = 0.8  # more, with four warps on a unit
-    lone: float = 0.45  # and for a program that has a unit to itself
-    start: float = 1.5  # tiles' worth of time that a program takes to start
-    read_burst: float = 14.0  # bytes that a run costs memory beyond its own
-    write_burst: float = 14.0
-    bound: float = 8.0  # the norm in which the units' time and memory's add up
+    maths: float = 1.0  # cycles taken per cycle at the peak rate
+    exchange: float = 0.0299  # per word of a tile that passes between lanes
+    rounding: float = 0.0133  # per word that is rounded to float32, and widened again
+    barrier: float = 8.11  # per warp and gate
+    spill: float = 0.0649  # more than those, where a lane holds the most elements
+    idle: float = 0.399  # more, with four warps on a unit
+    lone: float = 0.234  # and for a program that has a unit to itself
+    start: float = 7.31  # tiles' worth of time that a program takes to start
+    read_burst: float = 8.73  # bytes that a run costs memory beyond its own
+    write_burst: float = 55.0
+    bound: float = 5.2  # the norm in which the units' time and memory's add up
 
 
 CONSTANTS = StemConstants()

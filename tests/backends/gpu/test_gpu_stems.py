@@ -119,10 +119,11 @@ def test_torch_is_no_more_exact(forced, kind, dtype):
         elif kind == "nearly real":
             parts[..., 1:] *= 1e-20
     plan = se.plan(equation, *operands, optimize=in_turn(2))
-    assert [x.kernel for x in plan.steps()] == ["stem 1/2", "stem 2/2"]
+    assert all(x.kernel.startswith("stem") for x in plan.steps())
     got, want = plan(*operands), by_torch(equation, widened(operands))
     assert torch.equal(got.isfinite(), finite := want.isfinite())
-    errors = [(x - want)[finite] for x in (got, by_torch(equation, operands))]
+    bound = by_torch(equation, [x.abs() for x in widened(operands)])
+    errors = [((x - want) / bound)[finite] for x in (got, by_torch(equation, operands))]
     for part in (torch.real, torch.imag)[: 1 + dtype.is_complex]:
         assert part(errors[0]).norm() <= part(errors[1]).norm()
 

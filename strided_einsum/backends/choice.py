@@ -11,7 +11,7 @@ from strided_einsum_kernels.loading import load
 from strided_einsum_kernels.native import Held, Object
 
 from ..ir.binding import Array, Binding, Prepared, Runner, Target
-from ..ir.dtypes import HALVES, ITEM_BYTES
+from ..ir.dtypes import ITEM_BYTES
 from ..ir.graph import Graph
 from . import blas, cpu
 from .array.interpreter import Estimate, Interpreted, Interpreter
@@ -28,8 +28,6 @@ _GRAM_SECONDS = 100e-6
 _SHORT_COPY, _SHORT_SUM = 1 << 20, 1 << 24
 #: More launches than so many nodes take are quicker as one graph of the driver's.
 _GENERAL_NODES = 12
-#: From this time on the general kernel, the vendor's GEMM may repay torch's copies.
-_VENDOR_SECONDS = 150e-6
 
 _CPU_PREPARED: Object = CpuPrepared
 _CPU_RUNNER: Object = CpuRunner
@@ -104,20 +102,7 @@ class _EitherOnGpu(_Either):
     def bind(self, binding: Binding) -> Runner:
         if len(self._graph.inputs) == 1 and _suits_torch(self._graph, binding):
             return self._interpreter.bind(binding)
-        if not (general := self._general and self._general(binding)):
-            return self.compiled.bind(binding)
-        if general.predicted_seconds > _VENDOR_SECONDS and self._suits_vendor:
-            return blas.bind_on_gpu(self._interpreter, binding, general, general.rates)  # type: ignore[attr-defined]
-        return general
-
-    @cached_property
-    def _suits_vendor(self) -> bool:
-        """torch would round an intermediate in half precision, and has no GEMM for integers."""
-        graph = self._graph
-        reads = [read.value for node in graph.nodes for read in node.reads]
-        is_wide = graph.dtype not in HALVES or max(reads) < len(graph.inputs)
-        is_inexact = graph.dtype.startswith(("float", "bfloat", "complex"))
-        return is_wide and is_inexact and blas.is_products(graph, self._target)
+        return self._general and self._general(binding) or self.compiled.bind(binding)
 
 
 class _EitherOnCpu(_Either):

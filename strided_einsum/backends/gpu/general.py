@@ -179,12 +179,6 @@ class GeneralRunner:
             run(programs, stream, buffers, words)
         return outputs  # type: ignore[no-any-return]
 
-    @property
-    def rates(self) -> tuple[float, float]:
-        """The multiplications of a tiled step, and the elements moved, in a second."""
-        rates = self._general._rates
-        return rates.tiled, rates.elements_per_second
-
     def variants(self, scaled: bool) -> set[Variant]:
         general = self._general
         tf32 = general.may_round and general.streams.allows_tf32()

@@ -10,7 +10,6 @@ from support.libraries import DEVICE, cases
 from support.oracle import agree, expect
 
 import strided_einsum as se
-from strided_einsum.backends import blas, choice
 from strided_einsum.backends.gpu import fallback, general, loaded
 from strided_einsum.backends.gpu.errors import KernelError
 
@@ -129,14 +128,3 @@ def test_torch_an_untried_card_catches_a_broken_kernel(rng, monkeypatch, tmp_pat
         got = se.einsum("ab,bc->ac", a, a)
     assert np.allclose(got.cpu(), (a @ a).cpu(), atol=1e-4)
     assert len(list(tmp_path.glob("*/*.wrong"))) == 1
-
-
-@cases("dtype", ["float32", "float64", "complex64"])
-def test_torch_a_long_ragged_product_goes_to_the_vendor(rng, monkeypatch, dtype):
-    monkeypatch.setattr(choice, "_VENDOR_SECONDS", 0.0)
-    monkeypatch.setattr(blas, "_VENDOR_CALL_SECONDS", -1.0)
-    equation = "aikc,kcjb->aijb"
-    a, b = tensors(rng, equation, dict(a=13, i=3, k=5, c=7, j=3, b=11), dtype)
-    assert kernels_of(equation, (a, b)) == {"torch.matmul"}
-    agree(got := se.einsum(equation, a, b), *expect(equation, (a, b)))
-    agree(se.einsum(equation, a, b, out=torch.empty_like(got)), *expect(equation, (a, b)))

@@ -32,6 +32,8 @@ transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_zero: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 #: Tells a compiler that a comparison of symbolic extents holds.
 assume = torch._check
+#: `torch.einsum` from left to right, without its Python wrapper.
+pairwise_einsum = _C._VariableFunctions.einsum
 _keys = _C._dispatch_keys
 _dispatch_modes: Object = _C._len_torch_dispatch_stack
 
@@ -45,6 +47,13 @@ def _mask(*names: str) -> int:
 _TRACERS = _mask("Python", "PreDispatch", "Tracer", "Functionalize")
 _BATCHED = _mask("Batched")
 _WRAPPERS = _TRACERS | _BATCHED | _mask("FuncTorchBatched", "FuncTorchGradWrapper", "ZeroTensor")
+
+
+def local_list(name: str) -> list[Any]:
+    """A list of this thread's, which autograd's threads share while they work for it."""
+    if not _C._is_key_in_tls(name):
+        _C._stash_obj_in_tls(name, [])
+    return _C._get_obj_in_tls(name)  # type: ignore[no-any-return]
 
 
 def forward_level() -> int:

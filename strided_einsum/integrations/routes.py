@@ -16,10 +16,10 @@ from .handover import or_else
 
 def route_torch(**options: Any) -> ExitStack:
     """Send this thread's calls of `torch.einsum` to the engine, however it was imported."""
-    from .torch_mode import EinsumMode
+    from .torch_einsum import routing
 
     stack = _new_stack(options)
-    stack.enter_context(EinsumMode(options))
+    stack.enter_context(routing(options))
     return stack
 
 

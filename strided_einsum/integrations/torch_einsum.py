@@ -1,0 +1,105 @@
+"""Catches `torch.einsum`, and gives its results the layout that torch would.
+
+While a thread routes, that function runs other code, so every name for it is reached. A
+`TorchFunctionMode` would slow all other calls of torch: a small e3nn model took 70% longer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from threading import Lock
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import has_torch_function
+
+from ..api.functions import einsum
+from ..arrays import torch_private as private
+from ..ir.equation import parse
+
+#: torch finishes a pair with fewer elements in each operand before we have planned it, and a
+#: backward pass doubles the planning.
+_SMALL, _SMALL_WITH_GRADIENT = 1 << 15, 1 << 16
+
+_theirs = FunctionType(torch.einsum.__code__, torch.einsum.__globals__)
+_lock, _routings = Lock(), 0
+
+
+@contextmanager
+def routing(options: dict[str, Any]) -> Iterator[None]:
+    own = private.local_list(__name__)
+    own.append(options)
+    _count(1)
+    try:
+        yield
+    finally:
+        del own[[x is options for x in own].index(True)]
+        _count(-1)
+
+
+def _count(change: int) -> None:
+    global _routings
+    with _lock:
+        _routings += change
+        torch.einsum.__kwdefaults__ = {"routed": _routed}
+        torch.einsum.__code__ = (_stand_in if _routings else _theirs).__code__
+
+
+def _stand_in(*args: Any, routed: Any) -> Any:
+    """This runs among torch's globals, where a default is its only way to reach ours."""
+    return routed(args)
+
+
+def _routed(args: Sequence[Any]) -> Any:
+    """Leaves to torch subclasses, sparse tensors, and integers, which it sums in its own way."""
+    operands, own = args[1:], private.local_list(__name__)
+    if not (own and operands and type(args[0]) is str) or has_torch_function(operands):
+        return _theirs(*args)
+    for x in operands:
+        if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+            return _theirs(*args)
+    equation, options = args[0], own[-1]
+    if len(operands) <= 2 and not options:
+        a, b = operands[0], operands[-1]
+        most = _SMALL_WITH_GRADIENT if a.requires_grad or b.requires_grad else _SMALL
+        if a.numel() < most and b.numel() < most and a.dtype is b.dtype:
+            return private.pairwise_einsum(equation, operands)
+    if not all(map(_is_ours, operands)):
+        return _theirs(*args)
+    if len(operands) == 2 and "order" not in options and private.bare(operands):
+        if found := _in_torch_s_order(equation, *map(_up_to_2, operands)):
+            return einsum(found[0], *operands, order="C", **options).permute(found[1])
+    # In C order, every `.view` works that works on torch's result.
+    return einsum(equation, *operands, **{"order": "C" if len(operands) > 1 else "K", **options})
+
+
+def _is_ours(x: Any) -> bool:
+    dense = x.layout is torch.strided and not x.is_nested
+    return dense and (x.is_floating_point() or x.is_complex())
+
+
+def _up_to_2(x: torch.Tensor) -> tuple[int, ...]:
+    return tuple([n if n < 2 else 2 for n in x.shape])
+
+
+@lru_cache(maxsize=1024)
+def _in_torch_s_order(equation: str, *shapes: Sequence[int]) -> tuple[str, list[int]] | None:
+    """An equation whose output is in the order of torch's memory, and the permutation back.
+
+    A program may rely on that order, as in `einsum("bhqk,bhkd->bqhd").transpose(1, 2).view(...)`.
+    A matrix product's order follows from its labels alone. For all else, None stands for C order.
+    """
+    network = parse(equation, shapes)
+    summed = (network.terms[0] & network.terms[1]).difference(network.output)
+    if not summed or len(network.sizes) > 16 or 0 in network.sizes:
+        return None
+    samples = [torch.zeros(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+    if (result := private.pairwise_einsum(equation, samples)).is_contiguous():
+        return None
+    order = sorted(range(result.ndim), key=result.stride().__getitem__, reverse=True)
+    terms = *network.inputs, [network.output[axis] for axis in order]
+    words = ["".join([chr(97 + c) for c in term]) for term in terms]
+    return "{},{}->{}".format(*words), list(map(order.index, range(result.ndim)))

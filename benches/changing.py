@@ -60,6 +60,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, tuple[float, float
             return einsum(equation, *operands)  # noqa: B023
 
         if args.compile:
+            torch.backends.opt_einsum.enabled = False  # its search would recompile each call
             torch.compiler.reset()
             call = torch.compile(call, dynamic=True)
         for _ in range(args.calls + _UNTIMED):

@@ -52,6 +52,10 @@ def contract_arrays(args: Sequence[Any], options: dict[str, Any]) -> Any:
     if points <= _TINY and points and (result := _tiny(args, options)) is not None:
         return result
     if options and not PER_CALL.isdisjoint(options):
+        out = _sole_out(options)
+        if out is not None and out.size <= _TINY and all([x.dtype is out.dtype for x in operands]):
+            if out.dtype.kind in "fc" and _stored(_plain(args[0], operands, {}), out):
+                return out
         return contract(args, options)
     return _plain(args[0], operands, options)
 
@@ -94,15 +98,25 @@ def _tiny(args: Sequence[Any], options: dict[str, Any]) -> Any:
     try:
         if not options:
             return c_einsum(*args)
-        out = options.get("out")
-        if len(options) == 1 and type(out) is ndarray and out.dtype in _LOOPED and out.flags.forc:
-            result = c_einsum(*args, dtype=out.dtype)
-            if result.shape == out.shape:
-                out[...] = result if result.base is None else result.copy()
-                return out
+        if (out := _sole_out(options)) is not None:
+            return out if _stored(c_einsum(*args, dtype=out.dtype), out) else None
     except (ValueError, TypeError):  # our language is wider, and our messages say more
         pass
     return None
+
+
+def _sole_out(options: dict[str, Any]) -> Any:
+    """`out`, if it is the only option, and a dense array of an ordinary dtype."""
+    out = options.get("out")
+    is_plain = type(out) is ndarray and out.dtype in _LOOPED and out.flags.forc
+    return out if is_plain and len(options) == 1 else None
+
+
+def _stored(result: Any, out: Any) -> bool:
+    """Copy a small result to `out`, if it fits. That takes less than to plan for `out` does."""
+    if fits := result.shape == out.shape and out.flags.writeable:
+        out[...] = result if result.base is None else result.copy()
+    return bool(fits)
 
 
 def contract(args: Sequence[Any], options: dict[str, Any]) -> Any:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _C_ORDER: dict[str, Any] = {"order": "C"}
+_C_ORDER_KEY = freeze(_C_ORDER)
 
 
 class EinsumOptions(CallOptions, total=False):
@@ -119,8 +120,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
         if not (type(axes) is int and axes == 2):
             raise TypeError("tensordot takes axes or dims, not both")
         axes = options.pop("dims")
-    if type(a) is ndarray and type(b) is ndarray and not options and not is_compiling():
-        return ON_ARRAYS.run((_hashable(axes), "tensordot"), (a, b), _plan_tensordot, _C_ORDER)
+    if not options and not is_compiling():
+        if type(a) is ndarray and type(b) is ndarray:
+            return ON_ARRAYS.run((_hashable(axes), "tensordot"), (a, b), _plan_tensordot, _C_ORDER)
+        if (again := AGAIN.get(type(a))) and type(b) in AGAIN:
+            site = tensordot_equation(a.shape, b.shape, _hashable(axes)), _C_ORDER_KEY
+            if (result := again.run(site, (a, b))) is not None:
+                return result
     for x in (a, b):
         if hasattr(type(x), "__tensordot__"):  # a stand-in of `fuse`
             return x.__tensordot__(a, b, _hashable(axes), options)

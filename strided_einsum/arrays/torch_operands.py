@@ -15,6 +15,10 @@ from ..ir.equation import Subscripts, parse
 from .numpy import as_array, is_number
 from .torch import as_dtype, example, promote
 
+_CLASSES = Tensor, torch.nn.Parameter
+_FLOATS = {x for x in vars(torch).values() if type(x) is torch.dtype and x.is_floating_point}
+_AUTOCAST = _FLOATS - {torch.float64}
+
 
 def as_tensor(value: Any, name: str = "a constant") -> Tensor:
     """`value` if it is a tensor, and else a copy of the array that it is, on the CPU."""
@@ -32,19 +36,31 @@ def require_dense(tensor: Tensor, name: str) -> None:
         raise TypeError(f"{name} {fault}: make it a plain dense tensor first")
 
 
-def autocast(subscripts: Subscripts, operands: Sequence[Tensor]) -> list[Tensor]:
+def autocast_device(tensor: Tensor) -> str | None:
+    """The type of `tensor`'s device, if autocast is on there."""
+    kind = tensor.device.type
+    return (
+        kind if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) else None
+    )
+
+
+def autocast(subscripts: Subscripts, operands: Sequence[Tensor], kind: str) -> Sequence[Tensor]:
     """`operands` as `torch.einsum` casts them. On the CPU only its matrix products are cast."""
-    kind = operands[0].device.type
-    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-        return list(operands)
-    if kind == "cpu":
-        units = [tuple([min(example(n), 2) for n in x.shape]) for x in operands]
-        if not _multiplies_matrices(subscripts, *units):
-            return list(operands)
+    if kind == "cpu" and not _multiplies_matrices(subscripts, *map(up_to_2, operands)):
+        return operands
     dtype = torch.get_autocast_dtype(kind)
     return [
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
+        x.to(dtype=dtype) if (own := x.dtype) is not dtype and own in _AUTOCAST else x
+        for x in operands
     ]
+
+
+def up_to_2(tensor: Tensor) -> tuple[int, ...]:
+    """A shape that is broadcast and summed as `tensor`'s is."""
+    shape = tensor.shape
+    if type(tensor) in _CLASSES and 1 not in shape and 0 not in shape:
+        return (2,) * len(shape)
+    return tuple([min(example(n), 2) for n in shape])
 
 
 @lru_cache(maxsize=1024)

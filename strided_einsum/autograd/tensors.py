@@ -19,7 +19,7 @@ from torch import Tensor, is_grad_enabled
 from ..arrays import Kind, library
 from ..arrays import torch_private as private
 from ..arrays.torch import describe, example, require_storage, viewer
-from ..arrays.torch_operands import as_tensors, autocast, require_dense
+from ..arrays.torch_operands import as_tensors, autocast, autocast_device, require_dense
 from ..frontend import plain
 from ..frontend.cache import CALLS, Request, keep, scaling_key, scaling_of
 from ..frontend.calls import is_view
@@ -44,7 +44,7 @@ Options = Mapping[str, Any]
 COMPILING: ContextVar[bool] = ContextVar("compiling", default=False)
 
 #: For each equation, the routes of its latest kinds of operands.
-_RECENT: dict[Hashable, tuple[Route, ...]] = {}
+_RECENT: dict[Hashable, tuple[Route | _Autocast, ...]] = {}
 _RECENT_KEYS, _RECENT_PER_KEY = 4096, 8
 #: So many tensors take longer to describe than to compare with those of the last call.
 _MANY_TENSORS = 5
@@ -77,7 +77,9 @@ def _route(key: Object, tensors: Object) -> Object:
 def _plain_again(site: Object, operands: Object) -> Object:
     """See `plain.AGAIN`. This compiles."""
     route = _route((site, len(operands), _grad_enabled(), None), operands)
-    return None if route is None else plain.run(Route.job(route, operands, None), operands)
+    if type(route) is _ROUTE:
+        return plain.run(Route.job(route, operands, None), operands)
+    return None if route is None else route(site, operands)
 
 
 AGAIN[Tensor] = AGAIN[torch.nn.Parameter] = _AGAIN = Tiered(_plain_again)
@@ -107,8 +109,10 @@ def contract(*call: Any) -> Any:
     key = _key(subscripts, len(operands), out, alpha, beta, options)
     given, operands = operands, as_tensors(operands, out, options.get("dtype"))
     if private.autocasting():
-        if out is None and options.get("dtype") is None:
-            operands = autocast(subscripts, operands)
+        if out is None and options.get("dtype") is None and (kind := autocast_device(operands[0])):
+            if operands is given and not key[3] and private.bare(operands):
+                _add_recent(key, _Autocast(subscripts, kind), operands)
+            operands = autocast(subscripts, operands, kind)
         with private.autocast_off():
             return contract(subscripts, operands, out, alpha, beta, options)
     everything = operands if out is None else [*operands, out]
@@ -117,12 +121,31 @@ def contract(*call: Any) -> Any:
         if not private.bare(everything) or (route.wanted and key[3]):
             return _compose(route.request, operands, out, alpha, beta)
         result = route(operands, everything, out, alpha, beta)
-    if operands is given and private.unwatched():
+    if operands is given:
+        _add_recent(key, route, everything)
+    return result
+
+
+def _add_recent(key: Hashable, route: Route | _Autocast, tensors: Sequence[Tensor]) -> None:
+    if private.unwatched() and _route(key, tensors) is None:
         if len(_RECENT) >= _RECENT_KEYS:
             _RECENT.clear()
         others = _RECENT.get(key, ())[: _RECENT_PER_KEY - 1]
-        route.matches, _RECENT[key] = private.matcher(everything), (route, *others)
-    return result
+        route.matches, _RECENT[key] = private.matcher(tensors), (route, *others)
+
+
+class _Autocast:
+    """Stands for the route of tensors under autocast, and casts them for their real one."""
+
+    matches: Callable[..., bool]
+
+    def __init__(self, subscripts: Subscripts, kind: str) -> None:
+        self._subscripts, self._kind = subscripts, kind
+
+    def __call__(self, site: Hashable, operands: Sequence[Tensor]) -> Any:
+        operands = autocast(self._subscripts, operands, self._kind)
+        with private.autocast_off():
+            return _AGAIN.run(site, operands)
 
 
 class Route:
@@ -200,6 +223,9 @@ class Route:
             return _Recorded(*self.request.form(shapes), strides, threads).job(self.wanted)
         target, count = None if out is None else describe(out), self._count
         return self.request.call(shapes[:count], tuple(strides[:count]), threads, target).job
+
+
+_ROUTE: Object = Route
 
 
 class _Recorded:

@@ -18,6 +18,7 @@ from torch.overrides import has_torch_function
 
 from ..api.functions import einsum
 from ..arrays import torch_private as private
+from ..arrays.torch_operands import up_to_2
 from ..ir.equation import parse
 
 #: torch finishes a pair with fewer elements in each operand before we have planned it, and a
@@ -70,7 +71,7 @@ def _routed(args: Sequence[Any]) -> Any:
     if not all(map(_is_ours, operands)):
         return _theirs(*args)
     if len(operands) == 2 and "order" not in options and private.bare(operands):
-        if found := _in_torch_s_order(equation, *map(_up_to_2, operands)):
+        if found := _in_torch_s_order(equation, *map(up_to_2, operands)):
             return einsum(found[0], *operands, order="C", **options).permute(found[1])
     # In C order, every `.view` works that works on torch's result.
     return einsum(equation, *operands, **{"order": "C" if len(operands) > 1 else "K", **options})
@@ -79,10 +80,6 @@ def _routed(args: Sequence[Any]) -> Any:
 def _is_ours(x: Any) -> bool:
     dense = x.layout is torch.strided and not x.is_nested
     return dense and (x.is_floating_point() or x.is_complex())
-
-
-def _up_to_2(x: torch.Tensor) -> tuple[int, ...]:
-    return tuple([n if n < 2 else 2 for n in x.shape])
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,9 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from strided_einsum_kernels.native import compiled
-from support.libraries import both, cases
+from support.libraries import both, cases, torch
+from support.operands import make
+from support.oracle import agree, expect
 
 import strided_einsum as se
 from strided_einsum.api import dispatch
@@ -99,3 +101,37 @@ def test_torch_gradients_are_those_of_the_general_function(rng, monkeypatch, equ
     cache.clear()
     monkeypatch.setattr(eager._BACKWARD, "run", lambda *arguments: None)
     assert [gradients(x, g)[1] for x, (g, _) in zip(calls, found)] == [x for _, x in found]
+
+
+def test_a_known_tensordot_of_tensors_refuses_to_broadcast(rng):
+    a, b = make(rng, "torch", [(3, 4), (4, 5)])
+    for _ in range(3):
+        agree(se.tensordot(a, b, 1), *expect("ab,bc->ac", [a, b]))
+    with pytest.raises(ValueError, match="do not match"):
+        se.tensordot(a, b[:1], 1)
+
+
+def test_a_known_call_follows_each_autocast(rng):
+    for dtype, terms in [
+        (torch.bfloat16, 4),
+        (torch.float16, 5),
+        (None, 6),
+        (torch.bfloat16, 1),
+    ] * 2:
+        a, b = make(rng, "torch", [(3, terms), (terms, 5)], "f4")
+        with torch.autocast(a.device.type, dtype, enabled=bool(dtype)):
+            got, want = se.einsum("ab,bc->ac", a, b), torch.einsum("ab,bc->ac", a, b)
+        if terms > 1 or a.is_cpu:
+            torch.testing.assert_close(got, want, rtol=0.02, atol=0.02)
+
+
+def test_a_small_out_of_large_operands(rng):
+    a, b = make(rng, "np", [(20, 300), (300, 20)])
+    want, out = a @ b, a[:1].reshape(15, 20)  # which overlaps an operand
+    assert se.einsum("ab,bc->ac", a[:15], b, out=out) is out
+    np.testing.assert_allclose(out, want[:15])
+    with pytest.raises(ValueError, match="out has shape"):
+        se.einsum("ab,bc->ac", a, b, out=np.empty((2, 20, 20)))
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        se.einsum("ab,bc->ac", a[:15], b, out=out)

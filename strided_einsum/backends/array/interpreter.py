@@ -136,7 +136,7 @@ class Interpreted:
                 values[i] = outputs[i]
             elif own.is_new[i] and (given[i] is None or lib.strides(value) == given[i]):
                 values[i] = value if value.shape else lib.cast(value, own.dtypes[i])  # no scalar
-                self._suits = len(values) == 1 and bool(value.shape)
+                self._suits = len(values) == 1 and values[i] is value
                 continue
             else:
                 strides = given[i] or c_strides(value.shape)

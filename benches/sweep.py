@@ -25,6 +25,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--largest", type=float, default=1e8, help="the most elements in a tensor")
     add("--routes", nargs="+", choices=ROUTES, default=ROUTES, help="default: all")
     add("--worst", type=int, default=20, help="how many calls to list for each route")
+    add("--first-call", action="store_true", help="compare first calls, as when shapes change")
     session.add_arguments(parser, budget=0.02, rounds=3)
     return parser.parse_args(argv)
 
@@ -87,13 +88,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours = [] if args.peers_only else [session.on_library(args, route) for route in args.routes]
     for engine in [*ours, *session.peers(args)]:
         results.run(engine, cases)
-    if ours and args.rounds:
+    if ours and args.rounds and not args.first_call:
         results.alternate(finals(cases, results, ours), args.rounds)
 
-    faults = 0
+    faults, metric = 0, "first_seconds" if args.first_call else "seconds"
     for engine in ours:
         comparisons = [
-            compare(case, results.runs.get(case.key, {}), engine, session.peers(args))
+            compare(case, results.runs.get(case.key, {}), engine, session.peers(args), metric)
             for case in cases
             if ENGINES[engine].applies(case)
         ]

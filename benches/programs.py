@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,9 +71,44 @@ def shallow_amplitude(small: bool) -> Program:
     return amplitude(small, depth=12)
 
 
-PROGRAMS = {
-    program.__name__: program for program in (ccsd, uccsd, dmrg, amplitude, shallow_amplitude)
-}
+def small_dmrg(small: bool) -> Program:
+    return dmrg(small=True)
+
+
+def e3nn_layer(small: bool, channels: int = 32, edges: int = 3000) -> Program:
+    """Forward and backward through a convolution's tensor product, on changing numbers of edges."""
+    import torch
+    from e3nn import o3
+
+    torch.manual_seed(0)
+    nodes, directions = (
+        o3.Irreps([(channels, x) for x in ("0e", "1o", "2e")]),
+        o3.Irreps("0e+1o+2e"),
+    )
+    triples = product(*map(enumerate, (nodes, directions, nodes)))
+    paths = [(i, j, k, "uvu", True) for (i, a), (j, b), (k, c) in triples if c.ir in a.ir * b.ir]
+    layer = o3.TensorProduct(nodes, directions, nodes, paths, shared_weights=False)
+    widths = nodes.dim, directions.dim, layer.weight_numel
+    counts = torch.randint(edges // 6, edges, [3 if small else 30]).tolist()
+    batches = [[torch.randn(n, x).requires_grad_() for x in widths] for n in counts]
+
+    def run() -> complex:
+        gradients = [torch.autograd.grad(layer(*x).square().sum(), x)[0] for x in batches]
+        return complex(sum(x.norm() for x in gradients))
+
+    return run
+
+
+def small_e3nn_layer(small: bool) -> Program:
+    return e3nn_layer(small, channels=8, edges=400)
+
+
+PROGRAMS: dict[str, Callable[[bool], Program]] = {
+    x.__name__: x
+    for x in (
+        ccsd, uccsd, dmrg, small_dmrg, amplitude, shallow_amplitude, e3nn_layer, small_e3nn_layer
+    )
+}  # fmt: skip
 
 
 class Stopwatch:
@@ -106,14 +142,19 @@ def watch_quimb(watch: Stopwatch) -> None:
         kind.__call__ = watch.wrap(kind.__call__)
 
 
+def watch_torch(watch: Stopwatch) -> None:
+    import torch
+
+    torch.functional.einsum = watch.wrap(torch.functional.einsum)  # the forward pass alone
+
+
 def measure(name: str, routed: bool) -> tuple[float, float, complex]:
     """The program's seconds, those spent contracting, and its answer."""
     warnings.simplefilter("ignore")
-    chemistry = name.endswith("ccsd")
-    route = se.route_pyscf if chemistry else se.route_quimb
+    host = "pyscf" if "ccsd" in name else "torch" if "e3nn" in name else "quimb"
     watch = Stopwatch()
-    with route() if routed else contextlib.nullcontext():
-        (watch_pyscf if chemistry else watch_quimb)(watch)
+    with getattr(se, f"route_{host}")() if routed else contextlib.nullcontext():
+        {"pyscf": watch_pyscf, "torch": watch_torch, "quimb": watch_quimb}[host](watch)
         PROGRAMS[name](True)()
         program = PROGRAMS[name](False)
         watch.seconds, start = 0.0, time.perf_counter()

@@ -33,6 +33,8 @@ _NUMPY = library("numpy")
 _layout = attrgetter("shape", "strides", "dtype")
 #: If the operands' sizes multiply to no more, NumPy's loops end before a plan is looked up.
 _TINY = 4096
+#: If they multiply to no more, no `out` of a wrong shape can hide a large result.
+_MODEST = 1 << 26
 #: The options with which a call may be more than one plan.
 PER_CALL = frozenset(["out", "alpha", "beta", "simplify", "memory_limit"])
 #: The dtypes in which those loops compute what we do.
@@ -52,7 +54,7 @@ def contract_arrays(args: Sequence[Any], options: dict[str, Any]) -> Any:
     if points <= _TINY and points and (result := _tiny(args, options)) is not None:
         return result
     if options and not PER_CALL.isdisjoint(options):
-        out = _sole_out(options)
+        out = _sole_out(options) if points <= _MODEST else None
         if out is not None and out.size <= _TINY and all([x.dtype is out.dtype for x in operands]):
             if out.dtype.kind in "fc" and _stored(_plain(args[0], operands, {}), out):
                 return out

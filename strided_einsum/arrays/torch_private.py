@@ -32,6 +32,7 @@ transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_zero: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 #: Tells a compiler that a comparison of symbolic extents holds.
 assume = torch._check
+jit_tracing: Callable[[], bool] = _C._is_tracing
 #: `torch.einsum` from left to right, without its Python wrapper.
 pairwise_einsum = _C._VariableFunctions.einsum
 _keys = _C._dispatch_keys

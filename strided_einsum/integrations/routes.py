@@ -16,10 +16,10 @@ from .handover import or_else
 
 def route_torch(**options: Any) -> ExitStack:
     """Send this thread's calls of `torch.einsum` to the engine, however it was imported."""
-    from .torch_einsum import routing
+    from .torch_einsum import begin
 
     stack = _new_stack(options)
-    stack.enter_context(routing(options))
+    stack.callback(begin(options))
     return stack
 
 

@@ -6,8 +6,8 @@ While a thread routes, that function runs other code, so every name for it is re
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from threading import Lock
 from types import FunctionType
@@ -25,39 +25,47 @@ from ..ir.equation import parse
 #: backward pass doubles the planning.
 _SMALL, _SMALL_WITH_GRADIENT = 1 << 15, 1 << 16
 
-_theirs = FunctionType(torch.einsum.__code__, torch.einsum.__globals__)
+_function: Any = inspect.unwrap(torch.functional.einsum)
+_theirs = FunctionType(_function.__code__, _function.__globals__)
 _lock, _routings = Lock(), 0
 
 
-@contextmanager
-def routing(options: dict[str, Any]) -> Iterator[None]:
+class _MistakeError(ValueError, RuntimeError):
+    """A program that was written for torch catches the second."""
+
+
+def begin(options: dict[str, Any]) -> Callable[[], None]:
+    """Route this thread's calls, until the result is called."""
     own = private.local_list(__name__)
-    own.append(options)
-    _count(1)
-    try:
-        yield
-    finally:
+
+    def end() -> None:
         del own[[x is options for x in own].index(True)]
         _count(-1)
+
+    _count(1)
+    own.append(options)
+    return end
 
 
 def _count(change: int) -> None:
     global _routings
     with _lock:
         _routings += change
-        torch.einsum.__kwdefaults__ = {"routed": _routed}
-        torch.einsum.__code__ = (_stand_in if _routings else _theirs).__code__
+        _function.__kwdefaults__ = {"routed": _routed}
+        _function.__code__ = (_stand_in if _routings else _theirs).__code__
 
 
 def _stand_in(*args: Any, routed: Any) -> Any:
     """This runs among torch's globals, where a default is its only way to reach ours."""
-    return routed(args)
+    return torch.einsum(*args) if torch.compiler.is_dynamo_compiling() else routed(args)
 
 
 def _routed(args: Sequence[Any]) -> Any:
     """Leaves to torch subclasses, sparse tensors, and integers, which it sums in its own way."""
     operands, own = args[1:], private.local_list(__name__)
-    if not (own and operands and type(args[0]) is str) or has_torch_function(operands):
+    if not (own and operands and type(args[0]) is str):
+        return _theirs(*args)
+    if has_torch_function(operands) or private.jit_tracing():
         return _theirs(*args)
     for x in operands:
         if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
@@ -68,8 +76,15 @@ def _routed(args: Sequence[Any]) -> Any:
         most = _SMALL_WITH_GRADIENT if a.requires_grad or b.requires_grad else _SMALL
         if a.numel() < most and b.numel() < most and a.dtype is b.dtype:
             return private.pairwise_einsum(equation, operands)
-    if not all(map(_is_ours, operands)):
-        return _theirs(*args)
+    if all(map(_is_ours, operands)):
+        try:
+            return _ours(equation, operands, options)
+        except ValueError as error:
+            raise _MistakeError(*error.args) from None
+    return _theirs(*args)
+
+
+def _ours(equation: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     if len(operands) == 2 and "order" not in options and private.bare(operands):
         if found := _in_torch_s_order(equation, *map(up_to_2, operands)):
             return einsum(found[0], *operands, order="C", **options).permute(found[1])

@@ -62,6 +62,14 @@ def test_autocast(rng, second):
     verify("ab,bc->ac", a, b)
 
 
+def test_the_profiler_shows_each_call(rng):
+    a = make(rng, "torch", [(60, 60)])[0]
+    se.einsum("ab,bc,cd->ad", a, a, a)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        se.einsum("ab,bc,cd->ad", a, a, a), se.einsum("ab,bc,cd->ad", a, a, a)
+    assert [x.name for x in profile.events()].count("strided_einsum::einsum") == 2
+
+
 def test_meta_tensors():
     a, b = (torch.empty(s, device="meta") for s in [(9, 10**5, 7), (7, 10**5)])
     got = se.einsum("nab,bc->cna", a, b)

@@ -103,7 +103,7 @@ def test_torch_gradients_are_those_of_the_general_function(rng, monkeypatch, equ
     assert [gradients(x, g)[1] for x, (g, _) in zip(calls, found)] == [x for _, x in found]
 
 
-def test_a_known_tensordot_of_tensors_refuses_to_broadcast(rng):
+def test_torch_a_known_tensordot_refuses_to_broadcast(rng):
     a, b = make(rng, "torch", [(3, 4), (4, 5)])
     for _ in range(3):
         agree(se.tensordot(a, b, 1), *expect("ab,bc->ac", [a, b]))
@@ -111,7 +111,7 @@ def test_a_known_tensordot_of_tensors_refuses_to_broadcast(rng):
         se.tensordot(a, b[:1], 1)
 
 
-def test_a_known_call_follows_each_autocast(rng):
+def test_torch_a_known_call_follows_each_autocast(rng):
     for dtype, terms in [
         (torch.bfloat16, 4),
         (torch.float16, 5),
@@ -132,6 +132,8 @@ def test_a_small_out_of_large_operands(rng):
     np.testing.assert_allclose(out, want[:15])
     with pytest.raises(ValueError, match="out has shape"):
         se.einsum("ab,bc->ac", a, b, out=np.empty((2, 20, 20)))
+    with pytest.raises(ValueError, match="out has shape"):
+        se.einsum("a,b->ab", np.ones(10**6), np.ones(10**6), out=np.ones(3))
     out.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         se.einsum("ab,bc->ac", a[:15], b, out=out)

@@ -1,5 +1,7 @@
 """Other libraries, run for real on the engine."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -229,6 +231,43 @@ def test_torch_routing_reaches_one_thread_and_ends_in_any_order(rng):
     assert is_routed()
     second.close()
     assert not is_routed() and torch.einsum.__code__ is code
+
+
+FORGOTTEN = """
+import functools, torch, strided_einsum as se
+from strided_einsum.frontend.cache import FORMS
+torch.einsum = (lambda f: functools.wraps(f)(lambda *x: f(*x)))(torch.einsum)
+se.route_torch()
+print(torch.einsum("a,a,a", *torch.ones(3, 5)).item(), len(FORMS))
+"""
+
+
+def test_torch_routing_that_is_never_closed_reaches_a_wrapped_einsum():
+    done = subprocess.run([sys.executable, "-c", FORGOTTEN], capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["5.0", "1"], "")
+
+
+def test_torch_routing_keeps_errors_and_traces(rng):
+    a = make(rng, "torch", [(4, 4)])[0]
+    cube = lambda a, b=None: torch.einsum("ab,bc,cd", a, a, a if b is None else b)
+    with se.route_torch():
+        with pytest.raises(RuntimeError, match="3"):
+            cube(a, a[:3])
+        assert "aten::einsum" in str(torch.jit.trace(cube, a).graph)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_torch_routing_in_a_frame_that_is_not_compiled(rng):
+    def square(a):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            result = torch.einsum("ab,bc->ac", a, a)
+        return result
+
+    with se.route_torch():
+        for a in make(rng, "torch", [(4, 4), (200, 200)]):
+            near(torch.compile(square, backend="aot_eager")(a), host(a @ a), a)
+    torch.compiler.reset()
 
 
 def test_torch_routing_under_a_mode(rng):

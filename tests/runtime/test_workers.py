@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from joblib.externals.loky import get_reusable_executor, reusable_executor
 from support.libraries import DEVICE, cases
-from support.operands import host, make
+from support.operands import host, make, put
 from support.oracle import near
 
 import strided_einsum as se
@@ -91,6 +91,17 @@ def test_dask_gets_the_inputs_once_and_runs_trials_too(lattice, client):
     assert max(client.run(lambda: spread.arrivals).values()) == 1
     assert not client.list_datasets() and not any(client.run(lambda: cluster._fetched).values())
     assert path == se.contract_path(LATTICE.equation, *LATTICE.shapes, **search)[0]
+
+
+def test_dask_runs_the_slices_of_a_circuit_on_torch_s_device(client):
+    circuit = generate("circuit:rows=3,cols=4,depth=8")
+    arrays = circuit.operands(dtype="complex128")
+    gates = [put("torch", x) for x in arrays]
+    p = se.plan(circuit.equation, *gates, slices=16)
+    with joblib.parallel_config(backend="dask"):
+        got = p(*gates)
+    assert got.device == gates[0].device
+    near(got, se.einsum(circuit.equation, *arrays), gates[0])
 
 
 def kill_midway(monkeypatch, doomed):

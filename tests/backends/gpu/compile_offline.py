@@ -35,6 +35,7 @@ SQUARE = "ik,kj->ij", dict(i=4096, j=4096, k=4096)
 JOBS = {
     **{f"square {x}": (*SQUARE, x) for x in ("float16", "float32", "float64", "complex64")},
     "square complex128": ("ik,kj->ij", dict(i=1024, j=1024, k=1024), "complex128"),
+    "ragged sum": ("ik,jk->ij", dict(i=4096, j=4096, k=4112), "float16"),
     "transposed": ("bki,bjk->bji", dict(b=8, i=1024, j=512, k=768), "bfloat16"),
     "split": ("ik,jk->ij", dict(i=64, j=48, k=65536), "float16"),
     "folded": ("aced,eb->dcba", dict(a=96, b=24, c=84, d=96, e=84), "float16"),
@@ -129,15 +130,14 @@ def general_variants(gpu):
 
 def amd_facts(kernel):
     text = kernel.asm["amdgcn"]
+    blocks = re.split(r"^(?=\.LBB|; %bb)", text, flags=re.MULTILINE)
+    loops = "".join(x for x in blocks if re.search(r"Loop Header|in Loop", x[:400]))
     return {
         "matrix": bool(re.search(r"v_mfma|v_wmma", text)),
         "buffer_loads": "buffer_load" in text,
         "spills": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1]) // 4,
-        "spills_in_loops": sum(
-            len(re.findall(r"Folded (?:Spill|Reload)", block))
-            for block in re.split(r"^(?=\.LBB|; %bb)", text, flags=re.MULTILINE)
-            if re.search(r"Loop Header|in Loop", block[:400])
-        ),
+        "spills_in_loops": len(re.findall(r"Folded (?:Spill|Reload)", loops)),
+        "in_loops": sorted({*re.findall(r"v_cndmask|v_cmp|v_mfma|buffer_load|ds_write", loops)}),
         "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1]),
     }
 

@@ -114,6 +114,12 @@ def test_buffer_loads(card):
     assert lacking <= ({"square float32"} if version("triton").startswith("3.6") else set())
 
 
+@cases("card", ["mi250x", "mi300x", "mi355x"])
+def test_amd_s_main_loop_has_no_masks_where_k_is_ragged(card):
+    (row,) = [row for row in gemms(card) if row["job"] == "ragged sum"]
+    assert {"buffer_load", "v_mfma"} <= {*row["in_loops"]} <= {"buffer_load", "v_mfma", "ds_write"}
+
+
 def test_descriptors_become_bulk_copies():
     described = [row for row in gemms("h100") if row["tile"][6]]
     assert described and all(row["block_loads"] for row in described)

@@ -1,16 +1,23 @@
 """What AMD's and Intel's plans do differently. They run in the interpreter, or on any card."""
 
+import math
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from on_gpu import INTERPRETED, check, runner_for, tensors
+from on_gpu import INTERPRETED, check, prepared_for, runner_for, tensors
 from support.libraries import cases, table
 
 import strided_einsum as se
 from strided_einsum.backends.gpu import binaries
+from strided_einsum.ir.axes import c_strides
+from strided_einsum.ir.binding import Binding
+from strided_einsum.ir.dtypes import ITEM_BYTES
+from strided_einsum.ir.equation import parse
 from strided_einsum.model.gpu.hardware import GPUS
+from strided_einsum.passes.pairing import graph_of
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="these plans are for other cards")
 
@@ -65,3 +72,29 @@ def test_intel_describes_only_what_block_loads_reach(sizes, described):
     out = torch.empty((m, n), dtype=torch.float16, device="meta")
     schedule = runner_for("ik,kj->ij", operands, out, gemm="triton", on=GPUS["b580"]).schedule()
     assert any(x.variant.spec.tensors[0].described for x in schedule.launches) == described
+
+
+def reported(gpu, equation, sizes, dtype):
+    shapes = [[sizes[c] for c in term] for term in equation.partition("->")[0].split(",")]
+    network = parse(equation, shapes)
+    graph = graph_of(network.inputs, network.output, ((0, 1),)[: len(shapes) - 1], dtype)
+    strides = tuple(map(c_strides, shapes)), (c_strides(network.result_shape),)
+    return prepared_for(graph, on=gpu).bind(Binding(network.sizes, *strides))
+
+
+@cases("card", GPUS)
+def test_no_call_beats_the_memory_or_arithmetic_of_its_card(rng, card):
+    """Whichever kernel the planner takes. The tensors are too large for any cache."""
+    gpu = GPUS[card]
+    dtypes = ["float16", "float32", "complex64"] + ["float64"] * bool(gpu.peaks.vector_double)
+    for equation in ["ik,kj->ij", "zki,zjk->zji", "ik,k->i", "ik,ki->", "ik,ki->ik", "zik->kz"]:
+        dtype = str(rng.choice(dtypes))
+        sizes = dict(zip("zikj", map(int, 2 ** rng.uniform([1, 14, 15, 1], [2, 15, 16, 12]))))
+        terms = equation.replace("->", ",").split(",")
+        moved = sum(math.prod(map(sizes.get, term)) for term in terms) * ITEM_BYTES[dtype]
+        multiplications = math.prod(map(sizes.get, {*"".join(terms)}))
+        least = max(moved / gpu.bytes_per_second, 2 * multiplications / (max(gpu.peaks) * 1e12))
+        assert reported(gpu, equation, sizes, dtype).predicted_seconds > least, (equation, sizes)
+    for dtype in dtypes:
+        (step,) = reported(gpu, "ik,kj->ij", dict.fromkeys("ijk", 4096), dtype).report()
+        assert re.search("gemm|split|vendor", step.kernel), (dtype, step)

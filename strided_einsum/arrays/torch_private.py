@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from operator import attrgetter, is_, or_
+from threading import Thread
 from typing import Any
 
 import torch
@@ -50,11 +51,9 @@ _BATCHED = _mask("Batched")
 _WRAPPERS = _TRACERS | _BATCHED | _mask("FuncTorchBatched", "FuncTorchGradWrapper", "ZeroTensor")
 
 
-def local_list(name: str) -> list[Any]:
-    """A list of this thread's, which autograd's threads share while they work for it."""
-    if not _C._is_key_in_tls(name):
-        _C._stash_obj_in_tls(name, [])
-    return _C._get_obj_in_tls(name)  # type: ignore[no-any-return]
+def is_autograd_s(thread: Thread) -> bool:
+    """Whether the current `thread` is one that autograd has started for a device."""
+    return type(thread).__name__ == "_DummyThread" and _C._current_graph_task_id() >= 0
 
 
 def forward_level() -> int:

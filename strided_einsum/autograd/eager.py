@@ -91,6 +91,7 @@ class _Small(NamedTuple):
 
     operation: Operation
     binding: Binding
+    is_quick_to_plan = True  # type: ignore[misc]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         sizes, _, (strides,), _ = self.binding
@@ -105,6 +106,10 @@ class _Step(NamedTuple):
     forward: Any
     runners: dict[bytes, Any]
     asks: bool
+
+    @property
+    def is_quick_to_plan(self) -> bool:
+        return getattr(self.forward, "is_quick_to_plan", False)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return (_apply(self, *tensors),)

@@ -23,7 +23,7 @@ _OPERAND_BYTES = 1024
 _PASSES_BYTES = 16 << 10
 #: Forms that differ only in which axes are broadcast are tried in turn, up to so many.
 _BROADCAST_PATTERNS = 8
-#: A call with more operands, or off the CPU, is worth keeping from the first time on.
+#: A call with more operands is worth keeping from the first time on, as are most off the CPU.
 _FEW_OPERANDS = 8
 #: In a call with fewer multiplications, it does not pay to look for repeated elements.
 _FEW_MULTIPLICATIONS = 1 << 16
@@ -34,7 +34,8 @@ CALLS = Bounded[Any](128 << 20)
 #: By the key of their `Request`.
 FORMS = Bounded[tuple[Form, ...]](32 << 20)
 #: The hashes of calls that came once. Where extents never repeat, keeping their plans would cost
-#: fresh memory at each call, which takes longer than planning does.
+#: fresh memory at each call, which takes longer than planning does, and would set off Python's
+#: full garbage collections, which take 0.1 s once torch is imported.
 _seen: set[int] = set()
 #: How many new calls are kept at once. Each call that comes again adds to that.
 _trust, _TRUST_PER_REPEAT, _MOST_TRUST = 0, 16, 4096
@@ -113,7 +114,7 @@ def _unexpanded(
 def keep(key: Hashable, call: Any, operands: int, on_cpu: bool) -> None:
     """Keep `call` under `key` in `CALLS`, unless it is quick to plan and calls seldom recur."""
     global _trust
-    if operands <= _FEW_OPERANDS and on_cpu:
+    if operands <= _FEW_OPERANDS and (on_cpu or getattr(call, "is_quick_to_plan", False)):
         if (digest := hash(key)) in _seen:
             _trust = min(_trust + _TRUST_PER_REPEAT, _MOST_TRUST)
         elif _trust > 0:

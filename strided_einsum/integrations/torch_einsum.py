@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from threading import Lock
+from functools import lru_cache, partial
+from threading import Lock, Thread, current_thread
 from types import FunctionType
 from typing import Any
 
@@ -27,7 +27,9 @@ _SMALL, _SMALL_WITH_GRADIENT = 1 << 15, 1 << 16
 
 _function: Any = inspect.unwrap(torch.functional.einsum)
 _theirs = FunctionType(_function.__code__, _function.__globals__)
-_lock, _routings = Lock(), 0
+_lock = Lock()
+#: Each routing's thread and options, the latest first.
+_routings: tuple[tuple[Thread, dict[str, Any]], ...] = ()
 
 
 class _MistakeError(ValueError, RuntimeError):
@@ -36,23 +38,26 @@ class _MistakeError(ValueError, RuntimeError):
 
 def begin(options: dict[str, Any]) -> Callable[[], None]:
     """Route this thread's calls, until the result is called."""
-    own = private.local_list(__name__)
-
-    def end() -> None:
-        del own[[x is options for x in own].index(True)]
-        _count(-1)
-
-    _count(1)
-    own.append(options)
-    return end
+    own = current_thread(), options
+    _change(lambda: (own, *_routings))
+    return partial(_change, lambda: tuple([x for x in _routings if x is not own]))
 
 
-def _count(change: int) -> None:
+def _change(new_routings: Callable[[], Any]) -> None:
     global _routings
     with _lock:
-        _routings += change
+        _routings = new_routings()
         _function.__kwdefaults__ = {"routed": _routed}
         _function.__code__ = (_stand_in if _routings else _theirs).__code__
+
+
+def _options() -> dict[str, Any] | None:
+    """Those of this thread's routing. A GPU's backward pass must repeat a checkpoint as it ran."""
+    own = current_thread()
+    for thread, options in _routings:
+        if thread is own:
+            return options
+    return next((x for _, x in _routings), None) if private.is_autograd_s(own) else None
 
 
 def _stand_in(*args: Any, routed: Any) -> Any:
@@ -62,15 +67,14 @@ def _stand_in(*args: Any, routed: Any) -> Any:
 
 def _routed(args: Sequence[Any]) -> Any:
     """Leaves to torch subclasses, sparse tensors, and integers, which it sums in its own way."""
-    operands, own = args[1:], private.local_list(__name__)
-    if not (own and operands and type(args[0]) is str):
+    operands, options = args[1:], _options()
+    if options is None or not (operands and type(equation := args[0]) is str):
         return _theirs(*args)
     if has_torch_function(operands) or private.jit_tracing():
         return _theirs(*args)
     for x in operands:
         if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
             return _theirs(*args)
-    equation, options = args[0], own[-1]
     if len(operands) <= 2 and not options:
         a, b = operands[0], operands[-1]
         most = _SMALL_WITH_GRADIENT if a.requires_grad or b.requires_grad else _SMALL

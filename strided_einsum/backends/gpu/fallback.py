@@ -96,6 +96,7 @@ class _Guard:
     def __init__(self, guarded: Guarded, binding: Binding, runner: Any, unfit: Any) -> None:
         self._guarded, self._binding, self._runner, self._unfit = guarded, binding, runner, unfit
         self._is_trusted = guarded.is_tried
+        self.is_quick_to_plan = unfit is None and guarded.is_tried
         self.predicted_seconds, self.table_bytes = runner.predicted_seconds, runner.table_bytes
 
     def __call__(

@@ -31,4 +31,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install . pytest hypothesis
-      - run: python -m pytest tests/api tests/frontend tests/ir tests/kernels tests/passes
+      - run: python -m pytest tests/api tests/frontend tests/ir tests/kernels tests/passes tests/system tests/runtime tests/cli

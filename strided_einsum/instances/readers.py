@@ -128,6 +128,8 @@ def read_file(path: Path) -> tuple[str, Any]:
 
 
 def _read_bytes(path: Path) -> bytes:
+    if path.is_dir():  # for which Windows would report a denied permission
+        raise IsADirectoryError(f"{path} is a directory")
     with path.open("rb") as stream:
         head = stream.peek(100)[:100]
         limit, kind = MAX_JSON_BYTES, "text files"

@@ -84,7 +84,7 @@ def test_torch_tensors(run, dtype):
     assert lines["check"].startswith("agrees")
 
 
-def test_tensors_keep_the_strides_of_a_sliced_instance():
+def test_torch_tensors_keep_the_strides_of_a_sliced_instance():
     instance = se.Instance("sliced", "ab->", ((3, 4),), "bfloat16", strides=((10, 2),))
     assert run_command._operands(instance, 0, "cpu")[0].stride() == (10, 2)
 

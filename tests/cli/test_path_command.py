@@ -38,8 +38,9 @@ def test_a_saved_path_and_its_slices_are_read_back(capsys, saved):
 
 def test_a_new_path_does_not_take_the_old_slices(saved):
     saved.chmod(0o640)
+    mode = saved.stat().st_mode
     assert main(["path", str(saved), "-o", str(saved)]) == 0
-    assert "given" not in se.load_instance(saved).sliced and saved.stat().st_mode & 0o777 == 0o640
+    assert "given" not in se.load_instance(saved).sliced and saved.stat().st_mode == mode
 
 
 def test_slices_under_an_ellipsis_are_saved(tmp_path, capsys):

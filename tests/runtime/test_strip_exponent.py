@@ -147,7 +147,7 @@ def test_torch_vmap_gives_each_sample_its_exponent():
 
 
 @pytest.mark.parametrize("digits", [200, -200])
-def test_the_gradient_of_a_zero_operand_is_in_range(digits):
+def test_torch_the_gradient_of_a_zero_operand_is_in_range(digits):
     x = torch.zeros(2, dtype=torch.float64, requires_grad=True)
     y = torch.full((2,), 10.0**digits, dtype=torch.float64)
     mantissa, exponent = se.einsum("i,i,i", x, y, y, strip_exponent=True)
@@ -157,7 +157,7 @@ def test_the_gradient_of_a_zero_operand_is_in_range(digits):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_trace_follows_the_exponent():
+def test_torch_a_trace_follows_the_exponent():
     def whole(x):
         mantissa, exponent = se.einsum("ij,ji", x, x, strip_exponent=True)
         return mantissa * 10**exponent

@@ -2,10 +2,10 @@
 
 import itertools
 import os
-import signal
 
 import joblib
 import numpy as np
+import psutil
 import pytest
 from joblib.externals.loky import get_reusable_executor, reusable_executor
 from support.libraries import DEVICE, cases
@@ -110,7 +110,7 @@ def kill_midway(monkeypatch, doomed):
     def killing(*args, add=slice_loop._Sums.add):
         if next(batches) == 3:
             while doomed:
-                os.kill(doomed.pop(), signal.SIGKILL)
+                psutil.Process(doomed.pop()).kill()
         add(*args)
 
     monkeypatch.setattr(slice_loop._Sums, "add", killing)

@@ -14,6 +14,7 @@ except ModuleNotFoundError:
 DEVICE = torch and torch.device(os.environ.get("EINSUM_DEVICE", "cpu"))
 
 cases = pytest.mark.parametrize
+on_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, timers or resource limits")
 both = cases("lib", ["np", "torch"])
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.libraries import both, cases, torch
+from support.libraries import both, cases, on_posix, torch
 from support.operands import make
 from support.oracle import agree, expect, verify
 
@@ -85,6 +85,7 @@ class TestConcurrency:
             for got in results:
                 agree(got, *expected)
 
+    @on_posix
     def test_fork_after_use(self, rng):
         operands = make(rng, "np", [(100, 8, 110), (90, 110, 8)], "f4")
         expected = expect("anb,cbn->nca", operands)

@@ -1,10 +1,12 @@
 """The CPU backend in a process of its own: the kernel cache, threads, signals and imports."""
 
 import os
+import platform
 import subprocess
 import sys
 
 import pytest
+from support.libraries import on_posix
 from support.processes import run
 
 CONTRACT = """
@@ -44,7 +46,7 @@ def test_another_processor_shares_no_code(tmp_path):
     run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path)
     first = contents(tmp_path)
     run(CONTRACT, STRIDED_EINSUM_CACHE=tmp_path, STRIDED_EINSUM_DISABLE="avx fma f16c crc")
-    if os.uname().machine == "x86_64":
+    if platform.machine() in ("x86_64", "AMD64"):
         assert len(contents(tmp_path)) >= 2 * len(first) - 4
     assert first.items() <= contents(tmp_path).items()
 
@@ -75,12 +77,12 @@ def test_one_thread_starts_no_other(call, limit):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_an_interrupt_ends_a_long_contraction(threads):
     code = f"""
-    import signal, numpy as np, strided_einsum as se
+    import signal, threading, numpy as np, strided_einsum as se
     a = np.broadcast_to(np.ones(1), (1000, 10**6))  # several minutes of arithmetic
     b = np.broadcast_to(np.ones(1), (10**6, 10_000))
     plan = se.plan("ab,bc->ac", a, b, threads={threads})
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     try:
         plan(a, b)
     except KeyboardInterrupt:
@@ -89,6 +91,7 @@ def test_an_interrupt_ends_a_long_contraction(threads):
     assert run(code) == "300.0"
 
 
+@on_posix
 def test_a_forked_child_gets_workers_of_its_own():
     code = (
         CONTRACT
@@ -147,6 +150,7 @@ def test_the_kernels_compile_for_neon():
     assert run(code) == "True True"
 
 
+@on_posix
 def test_interrupts_at_any_moment_leave_the_pool_free():
     code = """
     import signal, numpy as np, strided_einsum as se
@@ -166,6 +170,7 @@ def test_interrupts_at_any_moment_leave_the_pool_free():
     assert run(code) == "0 128.0"
 
 
+@on_posix
 def test_kept_memory_is_given_up_before_a_call_fails():
     code = """
     import resource, numpy as np, psutil, strided_einsum as se

@@ -22,6 +22,8 @@ from .sized import Sized
 #: A few nodes with less `Sized.work` than this cost less as torch's operations than a `Function`
 #: does: in an eager call, and under a transform or a compiler.
 _FEW_NODES, _EAGER_WORK, _TRANSFORMED_WORK = 3, 1 << 19, 1 << 22
+#: With dynamic shapes each call is planned, and the compiler's own code is not.
+_DYNAMIC_FACTOR = 32
 #: Asking autograd whether it needs a gradient can take 20 µs. This much work repays that for one
 #: input, on the CPU and on a GPU.
 _ASKING_WORK = 1 << 24, 1 << 31
@@ -64,7 +66,10 @@ def apply(sized: Sized, tensors: Sequence[Tensor], known: Any = None) -> Sequenc
         not private.tracing() and private.functions_transform() and private.are_plain(tensors)
     )
     if not sized.powers:
-        if not works or sized.work < small_work(sized.operation, is_bare and not sized.emits):
+        least = small_work(sized.operation, is_bare and not sized.emits)
+        if sized.emits and sized.operation.target.device == "cpu":
+            least *= _DYNAMIC_FACTOR if {*map(type, sized.extents)} != {int} else 1
+        if not works or sized.work < least:
             return traced.evaluate(sized, tensors)
     wanted = [i for i, x in enumerate(tensors) if is_bare and is_grad_enabled() and x.requires_grad]
     visit = Visit(sized, is_bare, tuple(wanted), known)

@@ -15,7 +15,7 @@ from ..api import functions as api
 from .handover import or_else
 
 #: From this size on, an operand takes NumPy as long to permute as us to plan (benches.programs).
-_LARGE_ELEMENTS = 1 << 14
+_LARGE_ELEMENTS = 1 << 17
 
 _einsum = or_else(api.einsum, partial(do, "einsum"))
 _tensordot = or_else(api.tensordot, partial(do, "tensordot"))

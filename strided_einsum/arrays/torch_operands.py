@@ -14,8 +14,8 @@ from torch import Tensor
 from ..ir.equation import Subscripts, parse
 from .numpy import as_array, is_number
 from .torch import as_dtype, example, promote
+from .torch_private import PLAIN_CLASSES
 
-_CLASSES = Tensor, torch.nn.Parameter
 _FLOATS = {x for x in vars(torch).values() if type(x) is torch.dtype and x.is_floating_point}
 _AUTOCAST = _FLOATS - {torch.float64}
 
@@ -58,7 +58,7 @@ def autocast(subscripts: Subscripts, operands: Sequence[Tensor], kind: str) -> S
 def up_to_2(tensor: Tensor) -> tuple[int, ...]:
     """A shape that is broadcast and summed as `tensor`'s is."""
     shape = tensor.shape
-    if type(tensor) in _CLASSES and 1 not in shape and 0 not in shape:
+    if type(tensor) in PLAIN_CLASSES and 1 not in shape and 0 not in shape:
         return (2,) * len(shape)
     return tuple([min(example(n), 2) for n in shape])
 

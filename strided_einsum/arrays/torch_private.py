@@ -22,7 +22,7 @@ from torch.autograd import forward_ad, profiler
 from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
-_CLASSES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
@@ -68,7 +68,7 @@ def tracing() -> bool:
 
 def wrapped(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether any of `tensors` is a subclass, or stands for something other than its memory."""
-    return any([type(x) not in _CLASSES or _keys(x).raw_repr() & _WRAPPERS for x in tensors])
+    return any([type(x) not in PLAIN_CLASSES or _keys(x).raw_repr() & _WRAPPERS for x in tensors])
 
 
 def bare(tensors: Iterable[torch.Tensor]) -> bool:
@@ -105,7 +105,7 @@ def functions_transform() -> bool:
 
 def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether none is of a subclass, whose operations may mean anything."""
-    return all([type(x) in _CLASSES for x in tensors])
+    return all([type(x) in PLAIN_CLASSES for x in tensors])
 
 
 def batch_sizes() -> list[int]:

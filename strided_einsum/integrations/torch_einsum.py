@@ -73,7 +73,7 @@ def _routed(args: Sequence[Any]) -> Any:
     if has_torch_function(operands) or private.jit_tracing():
         return _theirs(*args)
     for x in operands:
-        if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+        if type(x) not in private.PLAIN_CLASSES:
             return _theirs(*args)
     if len(operands) <= 2 and not options:
         a, b = operands[0], operands[-1]
